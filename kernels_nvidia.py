@@ -177,19 +177,31 @@ def _post(slots, values):
 
 
 @triton.jit
+def _rebase(tops, top):
+    """What turns a sum of exp(x - tops) into one of exp(x - top), also where both are -inf."""
+    return tl.exp(tops - tl.where(top == -float("inf"), 0.0, top))
+
+
+@triton.jit
 def _scan(x, grad, x_walks, grad_walks, at, mask, top, total):
-    """Fold a tile into the running maximum and sum of exponentials, or into the dot product."""
+    """Fold a tile into each lane's maximum and sum of exponentials, or into its dot product."""
     if grad is None:
         values = _load(_at(x, x_walks, at), mask, -float("inf")).to(total.dtype)
-        new_top = tl.maximum(top, tl.max(values, 0, keep_dims=True))
-        shift = tl.where(new_top == -float("inf"), 0.0, new_top)  # -inf minus -inf is NaN
-        total = total * tl.exp(top - shift) + tl.sum(tl.exp(values - shift), 0, keep_dims=True)
-        top = new_top
+        new_top = tl.maximum(top, tl.max(values, 0))
+        return new_top, total * _rebase(top, new_top) + tl.sum(_rebase(values, new_top[None]), 0)
     else:
         values = _load(_at(x, x_walks, at), mask, 0.0).to(total.dtype)
         grads = _load(_at(grad, grad_walks, at), mask, 0.0).to(total.dtype)
-        total += tl.sum(values * grads, 0, keep_dims=True)
-    return top, total
+        return top, total + tl.sum(values * grads, 0)
+
+
+@triton.jit
+def _merge(grad, tops, totals):
+    """Combine the lanes of a part, or the parts of a row."""
+    top = tl.max(tops, 0, keep_dims=True)
+    if grad is None:
+        totals *= _rebase(tops, top)
+    return top, tl.sum(totals, 0, keep_dims=True)
 
 
 @triton.jit
@@ -197,17 +209,17 @@ def _finish(x, grad, x_walks, grad_walks, at, mask, top, total):
     """A tile of the result, from its row's totals."""
     values = _load(_at(x, x_walks, at), mask, 0.0, "evict_first").to(total.dtype)
     if grad is None:
-        return tl.exp(values - top) * (1 / total)
+        return tl.exp(values - top[None]) * (1 / total)[None]
     else:
         grads = _load(_at(grad, grad_walks, at), mask, 0.0, "evict_first").to(total.dtype)
-        return values * (grads - total)
+        return values * (grads - total[None])
 
 
 @triton.jit
 def _softmax_split(
     out, x, grad, board, sizes, x_walks, grad_walks,
-    AXIS: tl.constexpr, INNER: tl.constexpr, PARTS: tl.constexpr, PEEL: tl.constexpr,
-    INDEX: tl.constexpr,
+    CHUNKS: tl.constexpr, AXIS: tl.constexpr, INNER: tl.constexpr, PARTS: tl.constexpr,
+    PEEL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """One program scans a part of INNER long rows, posts its totals on a board, waits for the
     other parts' totals, and writes its part, which by then it reads from cache.
@@ -221,13 +233,14 @@ def _softmax_split(
     program = tl.program_id(0).to(INDEX)
     group, mine = program // parts, program % parts
     o, i = _block(group, inner, INNER)
-    i, every_part = i[None, :], tl.arange(0, PARTS)[:, None]
+    tile = tl.arange(0, CHUNKS)[:, None, None] * AXIS + tl.arange(0, AXIS).to(INDEX)[None, :, None]
+    i, every_part = i[None, None, :], tl.arange(0, PARTS)[:, None]
     board += group * parts * WORDS * INNER + tl.arange(0, INNER)[None, :]
     origin = o * length * inner
     if PEEL:  # `o` becomes the offset of the row's aligned body; part 0 also takes its two edges
         o = (origin + 7) >> 3 << 3
         body = (origin + length - o) >> 3 << 3
-        edge = origin - o + tl.arange(0, 16)[:, None]
+        edge = origin - o + tl.arange(0, 16)[None, :, None]
         edge = tl.where(edge < 0, edge, edge + body)
         on_edge = edge < origin + length - o
         origin, length = o, body
@@ -237,14 +250,17 @@ def _softmax_split(
     part, polls = mine, 0
     while part < parts:
         if (polls == 0) | (polls > patience):
-            top, total = tl.full((1, INNER), -float("inf"), SUM), tl.zeros((1, INNER), SUM)
-            for start in range(part * span, tl.minimum(part * span + span, length), AXIS):
-                a = start + tl.arange(0, AXIS).to(INDEX)[:, None]
-                mask = (a < length) & (i < inner)
-                top, total = _scan(x, grad, x_walks, grad_walks, (o, a, i), mask, top, total)
+            top, total = tl.full((AXIS, INNER), -float("inf"), SUM), tl.zeros((AXIS, INNER), SUM)
+            end = tl.minimum(part * span + span, length)
+            for start in range(part * span, end, CHUNKS * AXIS):
+                at, mask = (o, start + tile, i), (start + tile < end) & (i < inner)
+                top, total = _scan(x, grad, x_walks, grad_walks, at, mask, top, total)
+            top, total = _merge(grad, top, total)
             if PEEL:
                 if part == 0:
-                    top, total = _scan(x, grad, x_walks, grad_walks, (o, edge), on_edge, top, total)
+                    lanes = top.broadcast_to(16, 1), total.broadcast_to(16, 1) / 16
+                    lanes = _scan(x, grad, x_walks, grad_walks, (o, edge), on_edge, *lanes)
+                    top, total = _merge(grad, *lanes)
             _post(board + part * WORDS * INNER, total)
             if grad is None:
                 _post(board + part * WORDS * INNER + INNER, top)
@@ -259,15 +275,12 @@ def _softmax_split(
         part = tl.min(tl.where(late, every_part, PARTS)).to(INDEX)
 
     tops = tl.where(every_part < parts, tops.to(SUM, bitcast=True), -float("inf"))
-    top, totals = tl.max(tops, 0, keep_dims=True), totals.to(SUM, bitcast=True)
-    if grad is None:
-        totals *= tl.exp(tops - top)
-    total = tl.sum(totals, 0, keep_dims=True)
-    for start in range(mine * span, tl.minimum(mine * span + span, length), AXIS):
-        a = start + tl.arange(0, AXIS).to(INDEX)[:, None]
-        mask = (a < length) & (i < inner)
-        result = _finish(x, grad, x_walks, grad_walks, (o, a, i), mask, top, total)
-        _store(out + origin + a * inner + i, result, mask)
+    top, total = _merge(grad, tops, totals.to(SUM, bitcast=True))
+    end = tl.minimum(mine * span + span, length)
+    for start in range(mine * span, end, CHUNKS * AXIS):
+        at, mask = (o, start + tile, i), (start + tile < end) & (i < inner)
+        result = _finish(x, grad, x_walks, grad_walks, at, mask, top, total)
+        _store(out + origin + (start + tile) * inner + i, result, mask)
     if PEEL:
         if mine == 0:
             result = _finish(x, grad, x_walks, grad_walks, (o, edge), on_edge, top, total)
@@ -282,7 +295,7 @@ def _softmax_tile(view: _View, itemsize: int, backward: bool) -> tuple[int, ...]
         width = _fit(inner, max(width, 2048 // axis))
         return max(1, 1024 // (axis * width)), 1, axis, width, _fit(axis * width // 1024, 16), 0
     axis = 4096 // width
-    return 1, 1, axis, width, 4, axis * cdiv(length, axis * min(128, 1024 // width))
+    return 1, 4, axis // 4, width, 4, axis * cdiv(length, axis * min(128, 1024 // width))
 
 
 @_plan
@@ -303,8 +316,8 @@ def _softmax_plan(view: _View, grad_view: _View, itemsize: int) -> tuple[_Launch
     peel = length % 8 != 0 and set(walks) <= {dense, None}
     if peel:
         walks = (((1,), (1,), (0,)),) * 2
-    args = ((length, inner, span, parts, _PATIENCE * span // axis), *walks)
-    launch = _Launch(_softmax_split, groups * parts, warps, reach, args, (axis, width, polled, peel))
+    args = ((length, inner, span, parts, _PATIENCE * cdiv(span, chunks * axis)), *walks)
+    launch = _Launch(_softmax_split, groups * parts, warps, reach, args, (chunks, axis, width, polled, peel))
     return launch, groups * parts * width * (1 if grad_view else 2)
 
 
@@ -407,20 +420,21 @@ def _source(o, ratio):
 @triton.jit
 def _upsample(
     out, x, ratio, sizes, walks,
-    ROWS: tl.constexpr, COLS: tl.constexpr, FACTOR: tl.constexpr, INDEX: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """One program writes COLS outputs of ROWS rows, which share the index arithmetic."""
+    """One program writes COLS outputs of ROWS rows, which share the index arithmetic. With one
+    row, its outputs run on into the next rows, so that its stores stay aligned."""
     rows, inputs, outputs = _decode(sizes)
-    program, o = _block(tl.program_id(0).to(INDEX), outputs, COLS)
-    row, o = (program * ROWS + tl.arange(0, ROWS))[:, None], o[None, :]
-    mask = (row < rows) & (o < outputs)
-    if FACTOR:
-        _, i = _block(tl.program_id(0).to(INDEX), inputs, COLS // FACTOR)
-        values = _load(_at(x, walks, (row, i[None, :])), (row < rows) & (i[None, :] < inputs), 0)
-        values = values[:, :, None].broadcast_to(ROWS, COLS // FACTOR, FACTOR).reshape(ROWS, COLS)
+    program = tl.program_id(0).to(INDEX)
+    if ROWS == 1:
+        flat = (program * COLS + tl.arange(0, COLS))[None, :]
+        row, o, mask = flat // outputs, flat % outputs, flat < rows * outputs
     else:
-        values = _load(_at(x, walks, (row, tl.minimum(_source(o, ratio), inputs - 1))), mask, 0)
-    _store(out + row * outputs + o, values, mask)
+        program, o = _block(program, outputs, COLS)
+        row, o = (program * ROWS + tl.arange(0, ROWS))[:, None], o[None, :]
+        flat, mask = row * outputs + o, (row < rows) & (o < outputs)
+    i = tl.minimum(_source(o, ratio), inputs - 1)
+    _store(out + flat, _load(_at(x, walks, (row, i)), mask, 0), mask)
 
 
 @triton.jit
@@ -467,10 +481,9 @@ def _exact_factor(inputs: int, outputs: int, ratio: float) -> int:
     return factor if exact and factor in (1, 2, 4, 8, 16) else 0
 
 
-def _upsample_tile(view: _View, outputs: int, factor: int, itemsize: int) -> tuple[int, ...]:
-    """(ROWS, COLS, FACTOR, warps)"""
-    cols = _fit(outputs, 64 if view.walks[0][0] == 1 else max(512, 4096 // _fit(view.sizes[0], 8)))
-    return 4096 // cols, cols, factor, 4
+def _upsample_tile(view: _View, outputs: int, itemsize: int) -> tuple[int, ...]:
+    """(ROWS, COLS, warps)"""
+    return (16, 64, 4) if view.walks[0][0] == 1 else (1, 1024, 4)
 
 
 def _upsample_backward_tile(view: _View, inputs: int, factor: int, itemsize: int) -> tuple[int, ...]:
@@ -483,10 +496,11 @@ def _upsample_backward_tile(view: _View, inputs: int, factor: int, itemsize: int
 @_plan
 def _upsample_plan(view: _View, outputs: int, ratio: float, itemsize: int) -> _Launch:
     rows, inputs, _ = view.sizes
-    *tile, warps = _upsample_tile(view, outputs, _exact_factor(inputs, outputs, ratio), itemsize)
+    *tile, warps = _upsample_tile(view, outputs, itemsize)
     reach = max(view.reach, rows * outputs, outputs * ratio)
     args = (ratio, (rows, inputs, outputs), view.walks)
-    return _Launch(_upsample, _programs((rows, outputs), tile), warps, reach, args, tuple(tile))
+    programs = _programs((1, rows * outputs) if tile[0] == 1 else (rows, outputs), tile)
+    return _Launch(_upsample, programs, warps, reach, args, tuple(tile))
 
 
 @_plan
@@ -515,21 +529,20 @@ def upsample_nearest1d_backward(out: Tensor, grad: Tensor, view: _View, ratio: f
 @triton.jit
 def _unfold_backward(
     out, grad, sizes, walks,
-    OUTER: tl.constexpr, HOPS: tl.constexpr, OFFSETS: tl.constexpr, INNER: tl.constexpr,
-    TAPS: tl.constexpr, SLICE: tl.constexpr, INDEX: tl.constexpr,
+    HOPS: tl.constexpr, OFFSETS: tl.constexpr, INNER: tl.constexpr, TAPS: tl.constexpr,
+    SLICE: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """One program writes a tile of the result, each element gathering the windows that cover it.
 
-    A position on the axis is seen as (hop, offset), where a hop is `leap` steps long. That needs no
-    division, and neighbouring offsets are neighbours in a window too, so their loads vectorise.
+    A position on the axis is seen as (hop, offset), where a hop is `leap` steps long. Neighbouring
+    offsets are neighbours in a window too, so their loads vectorise.
     """
-    outer, length, inner, windows, size, step, first, phase, leap, taps = _decode(sizes)
+    outer, length, inner, windows, size, step, first, phase, leap, hops, taps = _decode(sizes)
     program, i = _block(tl.program_id(0).to(INDEX), inner, INNER)
     program, offset = _block(program, leap * step, OFFSETS)
-    program, hop = _block(program, (length + leap * step - 1) // (leap * step), HOPS)
-    o = (program * OUTER + tl.arange(0, OUTER))[:, None, None, None]
-    hop, offset, i = hop[None, :, None, None], offset[None, None, :, None], i[None, None, None, :]
-    live = (o < outer) & (i < inner)
+    flat = (program * HOPS + tl.arange(0, HOPS))[:, None, None]
+    o, hop, offset, i = flat // hops, flat % hops, offset[None, :, None], i[None, None, :]
+    live = (flat < outer * hops) & (i < inner)
     if SLICE:
         window = hop - first
         mask = live & (window >= 0) & (window < windows)
@@ -540,9 +553,9 @@ def _unfold_backward(
         result = _load(_at(grad, walks, (o, hop, i, offset)), mask, 0)
     else:
         SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
-        total = tl.zeros((TAPS, OUTER, HOPS, OFFSETS, INNER), SUM)
+        total = tl.zeros((TAPS, HOPS, OFFSETS, INNER), SUM)
         for tap in range(0, taps, TAPS):
-            back = tap + 1 - leap + tl.arange(0, TAPS).to(INDEX)[:, None, None, None, None]
+            back = tap + 1 - leap + tl.arange(0, TAPS).to(INDEX)[:, None, None, None]
             window, k = hop[None] * leap - back, offset[None] + back * step
             mask = live[None] & (window >= 0) & (window < windows) & (k >= 0) & (k < size)
             total += _load(_at(grad, walks, (o[None], window, i[None], k)), mask, 0.0).to(SUM)
@@ -553,23 +566,22 @@ def _unfold_backward(
 
 
 def _unfold_tile(view: _View, length: int, step: int, itemsize: int) -> tuple[int, ...]:
-    """(OUTER, HOPS, OFFSETS, INNER, TAPS, leap, warps)"""
+    """(HOPS, OFFSETS, INNER, TAPS, leap, warps)"""
     _, _, inner, size = view.sizes
     taps = 0 if size <= step else _fit(cdiv(size, step), 2)
     width = _fit(inner, 64)
-    offsets = _fit(step, 2048 // width)
-    hops = _fit(cdiv(length, step), 2048 // (width * offsets))
-    return 2048 // (width * offsets * hops), hops, offsets, width, taps, 1, 4
+    offsets = _fit(step, 1024 // width)
+    return 1024 // (width * offsets), offsets, width, taps, 1, 4
 
 
 @_plan
 def _unfold_plan(view: _View, length: int, start: int, step: int, itemsize: int) -> _Launch:
     outer, windows, inner, size = view.sizes
     *tile, leap, warps = _unfold_tile(view, length, step, itemsize)
-    taps = leap - 1 + cdiv(size, step)
-    sizes = (outer, length, inner, windows, size, step, *divmod(start, step), leap, taps)
-    programs = _programs((outer, cdiv(length, leap * step), leap * step, inner), tile)
-    reach = max(view.reach, outer * length * inner, (tile[1] + tile[4]) * leap * step + length)
+    hops, taps = cdiv(length, leap * step), leap - 1 + cdiv(size, step)
+    sizes = (outer, length, inner, windows, size, step, *divmod(start, step), leap, hops, taps)
+    programs = _programs((outer * hops, leap * step, inner), tile)
+    reach = max(view.reach, outer * length * inner, (hops + taps + tile[3]) * leap * step)
     return _Launch(_unfold_backward, programs, warps, reach, (sizes, view.walks), (*tile, size == 1))
 
 

@@ -1,0 +1,43 @@
+"""What gemskit is timed against. Each gives a workload's function, or None if it lacks the op."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from workloads import Workload
+
+Function = Callable[..., Tensor]
+
+
+def _compiled(workload: Workload) -> Function:
+    torch.compiler.reset()
+    aten = workload.aten()
+    return torch.compile(lambda *inputs: aten(*inputs).contiguous(), dynamic=False, fullgraph=True)
+
+
+def _flag_gems(workload: Workload) -> Function | None:
+    # Its addmv autotunes for minutes, over tiles of up to half a million elements.
+    if workload.op in ("addmv", "upsample_nearest1d_backward"):
+        return None
+    return workload.bind(getattr(importlib.import_module("flag_gems.ops"), workload.op))
+
+
+def _liger(workload: Workload) -> Function | None:
+    if not workload.op.startswith("softmax") or workload.dim != -1 or workload.half_to_float:
+        return None
+    liger = importlib.import_module("liger_kernel.ops.softmax")
+    if workload.op == "softmax":
+        return lambda x: liger._softmax_forward(x)[0]
+    return lambda g, y: liger._softmax_backward(g, y, *liger.calculate_settings(y.size(-1)), False)
+
+
+PEERS: dict[str, Callable[[Workload], Function | None]] = {
+    "aten": Workload.aten,
+    "compile": _compiled,
+}
+if importlib.util.find_spec("flag_gems"):
+    PEERS["FlagGems"] = _flag_gems
+if importlib.util.find_spec("liger_kernel"):
+    PEERS["Liger"] = _liger

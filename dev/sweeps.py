@@ -1,0 +1,67 @@
+"""Workloads of one size in bytes and many shapes, to find the cliffs between the benchmark's rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from workloads import Workload
+
+BYTES = 2**27  # in each workload's largest tensor
+CHARTED = "softmax last-axis bfloat16"
+
+# Each power of two is where a tile is full, and one more is where the next is emptiest.
+LENGTHS = sorted(
+    {2**power + more for power in range(1, 17) for more in (0, 1)}
+    | {7, 24, 49, 100, 197, 1000, 3000, 12288, 24576, 24584, 50257, 2**18, 2**20 - 1, 2**20}
+)
+STRIDED_LENGTHS = [2, 3, 19, 32, 33, 150, 256, 257, 512, 513, 1024, 1025, 2048, 2049, 8192]
+STRIDED_LENGTHS += [2**16 + 1, 2**18, 2**20]
+COLUMNS = [2, 3, 8, 33, 64, 520, 1001, 4096, 2**14, 2**16, 2**18, 2**21, 2**23]
+RATIOS = [1 / 8, 1 / 3, 0.9, 1, 1.5, 2, 3, 4, 7, 8, 16, 32, 100, 1000]
+WINDOWS = [(2, 1), (3, 1), (3, 2), (3, 3), (5, 8), (7, 1), (16, 1), (16, 4), (25, 10), (32, 1)]
+WINDOWS += [(64, 3), (64, 8), (255, 5), (400, 160), (1024, 1), (1024, 16), (1024, 1024)]
+
+
+def workloads() -> Iterator[Workload]:
+    """Each is named "<series> <point>"."""
+    for dtype, count in (("bfloat16", BYTES // 2), ("float32", BYTES // 4)):
+        for op in ("softmax", "softmax_backward"):
+            for n in LENGTHS:
+                yield Workload(op, f"last-axis {dtype} {n}", dtype, [count // n, n])
+            for n in STRIDED_LENGTHS:
+                yield Workload(op, f"strided {dtype} {n}", dtype, [n, count // n // 8 * 8], dim=0)
+        for layout in ("contiguous", "transposed"):
+            for n in COLUMNS:
+                yield Workload("addmv", f"{layout} {dtype} {n}", dtype, [count // n, n], layout)
+        for op in ("upsample_nearest1d", "upsample_nearest1d_backward"):
+            for ratio in RATIOS:
+                inputs = 4000 if ratio < 100 else 400
+                outputs = round(inputs * ratio)
+                shape = [1, count // max(inputs, outputs), inputs]
+                yield Workload(op, f"ratio {dtype} {ratio:.3g}", dtype, shape, output_size=outputs)
+        for size, step in WINDOWS:
+            shape = [count // max((16384 - size) * size // step, 16384), 16384]
+            name = f"window/step {dtype} {size}/{step}"
+            yield Workload("unfold_backward", name, dtype, shape, dim=1, size=size, step=step)
+
+
+def chart(rows: list[dict[str, Any]], card: str, path: str) -> None:
+    """Share of copy against row length, for gemskit and each peer."""
+    from matplotlib import pyplot
+
+    rows = [row for row in rows if f"{row['op']} {row['name']}".startswith(CHARTED)]
+    figure, axes = pyplot.subplots(figsize=(8, 3.8), layout="constrained")
+    for name in [name for name in rows[0]["us"] if name != "copy"]:
+        timed = [row for row in rows if isinstance(row["us"].get(name), float)]
+        axes.plot(
+            [int(row["name"].split()[-1]) for row in timed],
+            [row["us"]["copy"] / row["us"][name] for row in timed],
+            marker=".",
+            label="torch.compile" if name == "compile" else name,
+            **({"linewidth": 2.2, "zorder": 3} if name == "gemskit" else {"linewidth": 0.9}),
+        )
+    axes.set_xscale("log", base=2)
+    axes.set(xlabel="row length", ylabel="share of copy", ylim=(0, 1.05))
+    axes.set_title(f"softmax of {BYTES >> 20} MiB of bfloat16 on an {card}", fontsize=11)
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=120)
