@@ -30,12 +30,14 @@ import ctypes
 import functools
 import importlib
 import importlib.util
+import itertools
 import math
 import operator
 import os
 import platform
 import shutil
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -55,22 +57,25 @@ __all__ = [
 ]  # fmt: skip
 
 _aten = torch.ops.aten
+_Launcher = Callable[..., object]
 _HALVES = (torch.float16, torch.bfloat16)
 
 # ---- What a kernel file exports ------------------------------------------------------------------
 #
-#   DTYPES                                                 the dtypes that it takes
-#   softmax(out, x, view)                                  view: (outer, axis, inner)
-#   softmax_backward(out, grad, grad_view, y, view)        y is softmax's result
-#   addmv(out, bias, mat, vec, beta, alpha)                bias: (rows,), None, or `out` itself
-#   upsample_nearest1d(out, x, view, ratio)                view: (rows, axis, 1); output o reads
-#   upsample_nearest1d_backward(out, grad, view, ratio)    min(int(float32(o) * ratio), inputs - 1)
-#   unfold_backward(out, grad, view, length, start, step)  view: (outer, windows, inner, size)
+# DTYPES, the dtypes that it takes, and six planners. A planner gets a _View of each input and
+# returns a launcher, `launch(out, *inputs)`, which is kept and serves every call with those views.
+#
+#   softmax(x)                                   x: (outer, axis, inner)
+#   softmax_backward(grad, y)                    y is softmax's result
+#   addmv(bias, mat, vec, beta, alpha)           mat: (rows, cols); if beta is 0, bias stays unread
+#   upsample_nearest1d(x, outputs, ratio)        x: (rows, inputs); output o reads
+#   upsample_nearest1d_backward(grad, inputs, ratio)     min(int(float32(o) * ratio), inputs - 1)
+#   unfold_backward(grad, length, start, step)   grad: (outer, windows, inner, size)
 #
 # A launcher fills `out`, which is contiguous, on the current device. Arguments are valid and no
-# tensor is empty. Only softmax's and softmax_backward's `out` may differ in dtype from the inputs.
-# A slice is windows of size 1, the first at `start`; larger windows start at 0. Either way `out` is
-# (outer, length, inner), and 1 <= step <= length + 1.
+# tensor is empty. `out` may be the first input itself, and only softmax's two may differ from the
+# inputs in dtype. A slice is windows of size 1, the first at `start`; larger windows start at 0.
+# Either way `out` is (outer, length, inner), and 1 <= step <= length + 1.
 
 
 class _View(NamedTuple):
@@ -79,26 +84,23 @@ class _View(NamedTuple):
     sizes: tuple[int, ...]
     walks: tuple[tuple[int, ...], ...]  # each (stride, size, ..., stride), innermost dim first
     reach: int  # no index or offset is larger
+    itemsize: int
 
 
-@functools.lru_cache(maxsize=4096)
-def _view(shape: tuple[int, ...], strides: tuple[int, ...], *cuts: int) -> _View:
+def _view(tensor: Tensor, *cuts: int) -> _View:
+    dims = list(zip(tensor.shape, tensor.stride(), strict=True))
     sizes, walks = [], []
-    for low, high in zip((0, *cuts), (*cuts, len(shape)), strict=True):
+    for low, high in itertools.pairwise((0, *cuts, len(dims))):
         walk: list[int] = []
-        for size, stride in zip(shape[low:high][::-1], strides[low:high][::-1], strict=True):
+        for size, stride in reversed(dims[low:high]):
             if walk and stride == walk[-2] * walk[-1]:
                 walk[-1] *= size
             elif size > 1:
                 walk += stride, size
-        sizes.append(math.prod(shape[low:high]))
+        sizes.append(math.prod(walk[1::2]))
         walks.append(tuple(walk[:-1]) or (0,))
-    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return _View(tuple(sizes), tuple(walks), max(last, math.prod(shape)))
-
-
-def _around(tensor: Tensor, dim: int, *cuts: int) -> _View:
-    return _view(tensor.shape, tensor.stride(), dim, dim + 1, *cuts)
+    reach = max(sum((size - 1) * stride for size, stride in dims), tensor.numel())
+    return _View(tuple(sizes), tuple(walks), reach, tensor.itemsize)
 
 
 # ---- Which file serves a device ------------------------------------------------------------------
@@ -138,15 +140,18 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def _detect(device_type: str) -> str:
     """Kunlunxin's tensors say cuda and SpacemiT's say cpu, so Triton's backend breaks the tie."""
     if device_type not in ("cpu", "cuda") or (device_type == "cuda" and torch.version.hip):
         return "aten"
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     try:
         import triton.backends
     except ImportError as cause:
-        if device_type == "cpu" and not interpreted:
+        if device_type == "cpu" and not _interpreted():
             return "aten"
         raise RuntimeError(f"{cause}. Install Triton: pip install triton") from cause
     driver = triton.runtime.driver
@@ -154,7 +159,7 @@ def _detect(device_type: str) -> str:
     if device_type == "cpu":
         keys = [key for key in ("spine_triton", "spacemit") if key in triton.backends.backends]
         if not keys:
-            return "nvidia" if interpreted else "aten"
+            return "nvidia" if _interpreted() else "aten"
         with contextlib.suppress(RuntimeError):  # raised while no driver is active
             if str(driver.active.get_current_target().arch).startswith("spacemit-"):
                 return "spacemit"
@@ -191,151 +196,179 @@ _namespace = "gemskit"
 while hasattr(getattr(torch.ops, _namespace), "softmax"):  # a second copy, or a reload
     _namespace += "_"
 _library = torch.library.Library(_namespace, "FRAGMENT")
+_interpreter_lock = threading.RLock()
 
 
-def _plain(tensors: tuple[Tensor, ...]) -> bool:
-    """No transform or subclass is at work that only aten's own ops can take part in."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return False
+def _route(tensors: tuple[Tensor, ...]) -> str:
+    """The cheapest way to run a call that whatever watches it can follow."""
     for tensor in tensors:
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_complex():
-            return False
-    return not torch.jit.is_tracing()
-
-
-def _launchable(tensors: tuple[Tensor, ...]) -> bool:
-    """The values lie in memory, and no dispatch mode would miss the launch."""
+        if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
+            return "aten"
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    if transformed or torch.jit.is_tracing():
+        return "aten"
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return "dispatcher"
+    route = "kernel"
     for tensor in tensors:
-        if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
+        # Without data it is empty, meta, sparse, batched or a lazy zero.
+        if not (torch._C._has_storage(tensor) and tensor.data_ptr()) or tensor.is_neg():
+            return "dispatcher"
+        if tensor.requires_grad and torch.is_grad_enabled():
+            route = "autograd"
+    return route
+
+
+class _Plan(NamedTuple):
+    """All that a call's shapes, strides, dtypes and options decide."""
+
+    launch: _Launcher
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    broadcast: torch.Size | None  # the shape to which the first input expands
+
+    def run(self, tensors: tuple[Tensor, ...], out: Tensor | None = None) -> Tensor:
+        if self.broadcast is not None:
+            tensors = (tensors[0].expand(self.broadcast), *tensors[1:])
+        if out is None:
+            out = tensors[0].new_empty(size=self.shape, dtype=self.dtype)
+        if (device := out.get_device()) < 0 or device == torch.cuda.current_device():
+            self.launch(out, *tensors)
+        else:
+            with torch.cuda.device(device):
+                self.launch(out, *tensors)
+        return out
+
+    def fits(self, out: Tensor, tensors: tuple[Tensor, ...]) -> bool:
+        """Whether the kernel can write straight into `out`."""
+        if (out.shape, out.dtype, out.device) != (self.shape, self.dtype, tensors[0].device):
             return False
-    return not torch._C._len_torch_dispatch_stack()
+        target = out.untyped_storage()
+        for tensor in tensors[tensors[0] is out :]:
+            source = tensor.untyped_storage()
+            if -source.nbytes() < source.data_ptr() - target.data_ptr() < target.nbytes():
+                return False
+        return out.is_contiguous()
 
 
-def _differentiated(tensors: tuple[Tensor, ...]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+@functools.lru_cache(maxsize=4096, typed=True)
+def _memo(*signature: Any) -> list[_Plan | None]:
+    return []
 
 
-def _overlap(first: Tensor, second: Tensor) -> bool:
-    a, b = first.untyped_storage(), second.untyped_storage()
-    return -b.nbytes() < b.data_ptr() - a.data_ptr() < a.nbytes()
+def _zero(out: Tensor, *_: Tensor) -> Tensor:
+    return out.zero_()
+
+
+def _interpret(launch: _Launcher, *tensors: Tensor) -> None:
+    """Triton's interpreter has one state for all threads, and numpy warns about masked lanes."""
+    with _interpreter_lock, importlib.import_module("numpy").errstate(all="ignore"):
+        launch(*tensors)
 
 
 class _Op:
-    """One op. `check` turns a caller's arguments into those of `schema`, which the other methods
-    take: `result` gives a shape and dtype, `launch` fills that result, `aten` does without a
-    kernel, and `gradients` reads the `saved` tensors and may `call` other ops."""
+    """One op, whose arguments are some tensors and then some options.
+
+    `check` validates them and puts them in the form of `schema`, which the other methods take.
+    `result` gives a shape and dtype, `launcher` asks a kernel file, `aten` does without one, and
+    `gradients` reads what was `saved` and may `call` other ops.
+    """
 
     schema: str
-    tensors = 1  # how many of the leading arguments are tensors
-    integers: tuple[torch.dtype, ...] = ()  # what it takes besides floats
+    count = 1  # of tensors
+    integers: tuple[torch.dtype, ...] = ()  # the dtypes that it takes besides floats
     check: Callable[..., tuple]
     result: Callable[..., tuple[Sequence[int], torch.dtype]]
-    launch: Callable[..., None]
+    launcher: Callable[..., _Launcher]
     aten: Callable[..., Tensor]
     gradients: Callable[..., tuple]
 
     def __init__(self) -> None:
         name = _library.define(self.schema)
         self.registered = getattr(getattr(torch.ops, _namespace), name).default
-        _library.impl(name, lambda *a: self.run(self.kernels(a), a), "CompositeExplicitAutograd")
-        torch.library.register_fake(self.registered, self.allocate, lib=_library)
+        _library.impl(name, self.run, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.registered, self.fake, lib=_library)
         backward = functools.partial(self.backward, lambda op, *args: op.registered(*args))
         torch.library.register_autograd(
             self.registered, backward, setup_context=self.save, lib=_library
         )
 
     def call(self, *args: Any) -> Tensor:
-        """Take the cheapest route that whatever watches the call can follow."""
-        tensors, kernels = args[: self.tensors], None
-        if _plain(tensors):
-            if torch.compiler.is_compiling():
-                return self.registered(*args)
-            kernels = self.kernels(args) if _launchable(tensors) else None
-        if kernels and _differentiated(tensors):
-            return _Function.apply(*args, (self, kernels))
-        return self.run(kernels, args)
+        route = _route(tensors := args[: self.count])
+        if route == "kernel" and (plan := self.plan(args)):
+            return plan.run(tensors)
+        args = self.check(*args)
+        if route == "dispatcher" and not args[0].is_complex():  # `gradients` do not conjugate
+            return self.registered(*args)
+        if route == "autograd" and self.plan(args):
+            return _Function.apply(*args, self)
+        return self.aten(*args).contiguous()
 
     def call_into(self, out: Tensor, *args: Any) -> Tensor:
-        _check_tensors(out=out)
-        tensors = (*args[: self.tensors], out)
-        if _differentiated(tensors):
-            raise RuntimeError("out= has no gradient, but an argument requires one")
-        self.check_out(out, args)
-        direct = _plain(tensors) and not torch.compiler.is_compiling() and _launchable(tensors)
-        kernels = self.kernels(args) if direct else None
-        if kernels is None or out.is_inference():  # copy_ knows when those may be written
-            return out.copy_(self.call(*args))
-        torch.autograd.graph.increment_version(out)
-        return self.run_into(out, kernels, args)
+        tensors = args[: self.count]
+        plan = self.plan(args) if _route((*tensors, out)) == "kernel" else None
+        if plan and plan.fits(out, tensors):
+            torch.autograd.graph.increment_version(out)
+            return plan.run(tensors, out)
+        return _assign(out, self.call(*args))
 
-    def check_out(self, out: Tensor, args: tuple) -> None:
-        """Raise unless `out` can hold the result. An empty one is resized."""
-        shape = tuple(self.result(*args)[0])
-        _check_tensors(input=args[0], out=out)
-        if out.shape != shape:
-            if out.numel():
-                raise RuntimeError(f"out has shape {list(out.shape)}, but must have {list(shape)}")
-            out.resize_(shape)
-        if not out.is_contiguous() and any(n > 1 and not out.stride(d) for d, n in enumerate(shape)):
-            raise RuntimeError(f"out is expanded: its strides are {list(out.stride())}")
+    def run(self, *args: Any) -> Tensor:
+        plan = self.plan(args)
+        return plan.run(args[: self.count]) if plan else self.aten(*self.check(*args)).contiguous()
 
-    def kernels(self, args: tuple) -> ModuleType | None:
-        """The kernel file that takes this call, if one does."""
-        kernels, dtype = _choose(args[0].device)[1], args[0].dtype
-        if kernels and dtype in kernels.DTYPES and self.result(*args)[1] in kernels.DTYPES:
-            return kernels if dtype.is_floating_point or dtype in self.integers else None
-        return None
+    def plan(self, args: tuple) -> _Plan | None:
+        """None if no kernel takes the call. Checks cost more than a launch, so this is cached."""
+        layout: list[Any] = [self]
+        for tensor in args[: self.count]:
+            layout += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+        options = [tuple(arg) if type(arg) is list else arg for arg in args[self.count :]]
+        try:
+            memo = _memo(tuple(layout), *options)
+        except TypeError:  # unhashable: `check` says what is wrong with it
+            memo = []
+        if memo:
+            return memo[0]
 
-    def allocate(self, *args: Any) -> Tensor:
+        checked = self.check(*args)
+        (shape, dtype), first, plan = self.result(*checked), checked[0], None
+        kernels = _choose(first.device)[1]
+        takes = first.is_floating_point() or first.dtype in self.integers
+        if kernels and takes and {first.dtype, dtype} <= kernels.DTYPES:
+            launch = self.launcher(kernels, *checked) if first.numel() and all(shape) else _zero
+            launch = functools.partial(_interpret, launch) if _interpreted() else launch
+            plan = _Plan(launch, tuple(shape), dtype, None if first is args[0] else first.shape)
+        values = [value for arg in options for value in (arg if type(arg) is tuple else [arg])]
+        if not any(isinstance(value, Tensor) for value in values):  # those may change in place
+            memo.append(plan)
+        return plan
+
+    def fake(self, *args: Any) -> Tensor:
         shape, dtype = self.result(*args)
         return args[0].new_empty(shape, dtype=dtype)
-
-    def run(self, kernels: ModuleType | None, args: tuple, out: Tensor | None = None) -> Tensor:
-        if kernels is None:
-            return self.aten(*args).contiguous()
-        for tensor in args[: self.tensors]:
-            if tensor.is_neg():
-                args = tuple(arg.resolve_neg() if arg is tensor else arg for arg in args)
-        out = self.allocate(*args) if out is None else out
-        if not out.numel():
-            return out
-        if out.is_cuda and out.get_device() != torch.cuda.current_device():
-            with torch.cuda.device(out.device):
-                self.launch(kernels, out, *args)
-        else:
-            self.launch(kernels, out, *args)
-        return out
-
-    def run_into(self, out: Tensor, kernels: ModuleType, args: tuple) -> Tensor:
-        # Each kernel reads an element of its first input before it writes that one of `out`.
-        inputs = args[args[0] is out : self.tensors]
-        if not out.is_contiguous() or out.is_neg() or any(_overlap(out, x) for x in inputs):
-            return out.copy_(self.run(kernels, args))
-        return self.run(kernels, args, out)
 
     def saved(self, output: Tensor, *args: Any) -> tuple[Tensor, ...]:
         return ()
 
     def save(self, ctx: Any, inputs: tuple, output: Tensor) -> None:
         ctx.save_for_backward(*self.saved(output, *inputs))
-        ctx.shape, ctx.dtype, ctx.rest = inputs[0].shape, inputs[0].dtype, inputs[self.tensors :]
+        ctx.shape, ctx.dtype, ctx.options = inputs[0].shape, inputs[0].dtype, inputs[self.count :]
 
     def backward(self, call: Callable[..., Tensor], ctx: Any, grad: Tensor) -> tuple:
-        return *self.gradients(call, ctx, grad, *ctx.rest), *[None] * len(ctx.rest)
+        return *self.gradients(call, ctx, grad, *ctx.options), *[None] * len(ctx.options)
 
-    def like_aten(self, *args: Any, **kwargs: Any) -> bool:
-        """Whether aten gives arguments that pass `check` the same meaning. The switch asks."""
-        return True
+    def from_aten(self, *args: Any) -> tuple | None:
+        """For the switch: this op's arguments from aten's, or None if aten means another thing."""
+        return args
 
 
 class _Function(torch.autograd.Function):
-    """A quarter of the host time that a registered op's gradient costs."""
+    """Costs a quarter of the host time of a registered op's gradient."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        ctx.op, kernels = args[-1]
-        output = ctx.op.run(kernels, args[:-1])
-        ctx.op.save(ctx, args[:-1], output)
+        ctx.op, inputs = args[-1], args[:-1]
+        output = ctx.op.run(*inputs)
+        ctx.op.save(ctx, inputs, output)
         return output
 
     @staticmethod
@@ -348,19 +381,24 @@ class _Function(torch.autograd.Function):
 
 def _check_tensors(**tensors: Tensor) -> None:
     """Dense tensors of one dtype on one device."""
-    first = None
+    first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise RuntimeError(f"{name} must be dense, not sparse or nested ({tensor.layout})")
-        if first is None:
-            first = tensor
-        elif tensor.dtype != first.dtype or tensor.device != first.device:
+        if tensor.layout != torch.strided:
+            raise RuntimeError(f"{name} must be dense, but its layout is {tensor.layout}")
+        if tensor.dtype != first.dtype or tensor.device != first.device:
             raise RuntimeError(
                 f"{name} is {tensor.dtype} on {tensor.device}, "
-                f"but must be {first.dtype} on {first.device} like the first argument"
+                f"but {first_name} is {first.dtype} on {first.device}"
             )
+
+
+def _check_float(name: str, dtype: torch.dtype) -> None:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{name} must be a torch.dtype, not {dtype!r}")
+    if not dtype.is_floating_point:
+        raise RuntimeError(f"{name} must be a floating-point type, but is {dtype}")
 
 
 def _integer(name: str, value: Any) -> Any:
@@ -383,9 +421,8 @@ def _sizes(name: str, values: Sequence[int]) -> list[int]:
     if not isinstance(values, (list, tuple)):
         raise TypeError(f"{name} must be a list or tuple of integers, not {values!r}")
     sizes = [_integer(name, value) for value in values]
-    for size in sizes:
-        if not 0 <= size < 2**63:
-            raise RuntimeError(f"{name} must lie between 0 and 2**63 - 1, but is {sizes}")
+    if not all(0 <= size < 2**63 for size in sizes):
+        raise RuntimeError(f"{name} must lie between 0 and 2**63 - 1, but is {sizes}")
     return sizes
 
 
@@ -403,6 +440,19 @@ def _expand(name: str, tensor: Tensor, shape: list[int]) -> Tensor:
     if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in trailing):
         raise RuntimeError(f"{name} has shape {list(tensor.shape)}: it must broadcast to {shape}")
     return tensor.expand(shape)
+
+
+def _assign(out: Tensor, result: Tensor) -> Tensor:
+    _check_tensors(result=result, out=out)
+    if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
+        raise RuntimeError("out= has no gradient, but an argument requires one")
+    if out.shape != result.shape:
+        if out.numel():
+            raise RuntimeError(f"out has shape {list(out.shape)}, not {list(result.shape)}")
+        out.resize_(result.shape)
+    if out.numel() and any(size > 1 and not out.stride(dim) for dim, size in enumerate(out.shape)):
+        raise RuntimeError(f"out is expanded: its strides are {list(out.stride())}")
+    return out.copy_(result)
 
 
 def _autocast(tensor: Tensor) -> bool:
@@ -428,57 +478,43 @@ def softmax(
     """
     if isinstance(half_to_float, torch.dtype) and dtype is None:
         half_to_float, dtype = False, half_to_float
-    if dtype is None and _autocast(input):
+    if half_to_float not in (True, False, None):
+        raise TypeError(f"half_to_float must be True or False, not {half_to_float!r}")
+    if dtype is None and (half_to_float or _autocast(input)):
         dtype = torch.float32
-    return _softmax.call(*_softmax.check(input, dim, half_to_float, dtype))
+    if dtype is not None:
+        _check_tensors(input=input)
+        _check_float("dtype", dtype)
+        if half_to_float and (input.dtype not in _HALVES or dtype != torch.float32):
+            raise RuntimeError(f"half_to_float cannot turn {input.dtype} into {dtype}")
+        if input.dtype not in (*_HALVES, torch.float32) or dtype.itemsize <= input.itemsize:
+            input = input.to(dtype)
+    return _softmax.call(input, dim, dtype)
 
 
 def softmax_backward(
     grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype | None = None
 ) -> Tensor:
     """The gradient of softmax's input, in `input_dtype`, from softmax's `output`."""
-    return _softmax_backward.call(*_softmax_backward.check(grad_output, output, dim, input_dtype))
-
-
-def _float_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"{name} must be a torch.dtype, not {dtype!r}")
-    if not dtype.is_floating_point:
-        raise RuntimeError(f"{name} must be a floating-point type, but is {dtype}")
-    return dtype
+    return _softmax_backward.call(grad_output, output, dim, input_dtype)
 
 
 class _Softmax(_Op):
-    schema = "softmax(Tensor input, int dim, ScalarType dtype) -> Tensor"
+    schema = "softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor"
 
-    def check(self, input: Tensor, dim: int, half_to_float: Any, dtype: Any = None) -> tuple:
+    def check(self, input: Tensor, dim: int, dtype: torch.dtype | None) -> tuple:
         _check_tensors(input=input)
-        dim = _dim(dim, input.dim())
-        if half_to_float not in (True, False):
-            raise TypeError(f"half_to_float must be True or False, not {half_to_float!r}")
-        if half_to_float and (input.dtype not in _HALVES or dtype not in (None, torch.float32)):
-            raise RuntimeError(
-                "half_to_float turns float16 or bfloat16 into float32, "
-                f"but input is {input.dtype} and dtype is {dtype}"
-            )
-        if dtype is None:
-            dtype = torch.float32 if half_to_float else input.dtype
-        if _float_dtype("softmax's dtype", dtype) != input.dtype:
-            widens = input.dtype in (*_HALVES, torch.float32) and dtype.itemsize > input.itemsize
-            input = input if widens else input.to(dtype)
-        return input, dim, dtype
+        _check_float("input's dtype", input.dtype)
+        return input, _dim(dim, input.dim()), dtype
 
-    def like_aten(self, input: Tensor, dim: int, half_to_float: bool) -> bool:
-        return not half_to_float or (input.is_cuda and input.dtype == torch.float16)
+    def result(self, input: Tensor, dim: int, dtype: torch.dtype | None) -> tuple:
+        return input.shape, dtype or input.dtype
 
-    def result(self, input: Tensor, dim: int, dtype: torch.dtype) -> tuple:
-        return input.shape, dtype
+    def launcher(self, kernels: ModuleType, input: Tensor, dim: int, _: Any) -> _Launcher:
+        return kernels.softmax(_view(input, dim, dim + 1))
 
-    def launch(self, kernels: ModuleType, out: Tensor, input: Tensor, dim: int, _: Any) -> None:
-        kernels.softmax(out, input, _around(input, dim))
-
-    def aten(self, input: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        return torch.softmax(input, dim, dtype=None if dtype == input.dtype else dtype)
+    def aten(self, input: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+        return torch.softmax(input, dim, dtype=dtype)
 
     def saved(self, output: Tensor, *args: Any) -> tuple[Tensor, ...]:
         return (output,)
@@ -486,29 +522,30 @@ class _Softmax(_Op):
     def gradients(self, call: Callable, ctx: Any, grad: Tensor, dim: int, _: Any) -> tuple:
         return (call(_softmax_backward, grad, *ctx.saved_tensors, dim, ctx.dtype),)
 
+    def from_aten(self, *args: Any) -> tuple | None:
+        input, dim, half_to_float = args
+        if half_to_float and not (input.is_cuda and input.dtype == torch.float16):
+            return None
+        return input, dim, torch.float32 if half_to_float else None
+
 
 class _SoftmaxBackward(_Op):
     schema = "softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor"
-    tensors = 2
+    count = 2
 
     def check(self, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype | None) -> tuple:
-        _check_tensors(grad_output=grad, output=y)
+        _check_tensors(output=y, grad_output=grad)
+        _check_float("output's dtype", y.dtype)
+        _check_float("input_dtype", dtype := y.dtype if dtype is None else dtype)
         if grad.shape != y.shape:
-            shapes = f"{list(grad.shape)} and {list(y.shape)}"
-            raise RuntimeError(f"grad_output and output must have one shape, but have {shapes}")
-        dtype = _float_dtype("input_dtype", y.dtype if dtype is None else dtype)
+            raise RuntimeError(f"grad_output has shape {list(grad.shape)}, not {list(y.shape)}")
         return grad, y, _dim(dim, y.dim()), dtype
-
-    def like_aten(self, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> bool:
-        return dtype == y.dtype or (y.is_cuda and (y.dtype, dtype) == (torch.float, torch.half))
 
     def result(self, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> tuple:
         return y.shape, dtype
 
-    def launch(
-        self, kernels: ModuleType, out: Tensor, grad: Tensor, y: Tensor, dim: int, _: Any
-    ) -> None:
-        kernels.softmax_backward(out, grad, _around(grad, dim), y, _around(y, dim))
+    def launcher(self, kernels: ModuleType, grad: Tensor, y: Tensor, dim: int, _: Any) -> _Launcher:
+        return kernels.softmax_backward(_view(grad, dim, dim + 1), _view(y, dim, dim + 1))
 
     def aten(self, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
         wide = torch.promote_types(y.dtype, dtype)
@@ -519,15 +556,15 @@ class _SoftmaxBackward(_Op):
 
     def gradients(self, call: Callable, ctx: Any, up: Tensor, dim: int, _: Any) -> tuple:
         grad, y = ctx.saved_tensors
-        of_grad = of_y = None
-        if ctx.needs_input_grad[0]:
-            of_grad = call(self, up.to(y.dtype), y, dim, y.dtype)
-        if ctx.needs_input_grad[1]:
-            wide = torch.promote_types(torch.promote_types(up.dtype, y.dtype), torch.float32)
-            up, grad, y = up.to(wide), grad.to(wide), y.to(wide)
-            of_y = up * (grad - (grad * y).sum(dim, True)) - grad * (up * y).sum(dim, True)
-            of_y = of_y.to(ctx.dtype)
-        return of_grad, of_y
+        of_grad = call(self, up.to(y.dtype), y, dim, y.dtype)
+        up, grad, y = (x.to(torch.promote_types(y.dtype, torch.float32)) for x in (up, grad, y))
+        of_y = up * (grad - (grad * y).sum(dim, True)) - grad * (up * y).sum(dim, True)
+        return of_grad, of_y.to(ctx.dtype)
+
+    def from_aten(self, *args: Any) -> tuple | None:
+        _, y, _, dtype = args
+        half_to_float = y.is_cuda and (dtype, y.dtype) == (torch.float16, torch.float32)
+        return args if dtype == y.dtype or half_to_float else None
 
 
 _softmax, _softmax_backward = _Softmax(), _SoftmaxBackward()
@@ -549,11 +586,11 @@ def addmv(
     Unlike in aten, beta and alpha keep the precision of the sum, and `out` may alias any input.
     """
     if out is not None:
-        return _addmv.call_into(out, *_addmv.check(input, mat, vec, beta, alpha))
+        return _addmv.call_into(out, input, mat, vec, beta, alpha)
     if torch.is_autocast_enabled("cuda"):
         low = torch.get_autocast_dtype("cuda")
         input, mat, vec = (x.to(low) if _autocast(x) else x for x in (input, mat, vec))
-    return _addmv.call(*_addmv.check(input, mat, vec, beta, alpha))
+    return _addmv.call(input, mat, vec, beta, alpha)
 
 
 addmv_out = addmv
@@ -561,9 +598,9 @@ addmv_out = addmv
 
 class _Addmv(_Op):
     schema = "addmv(Tensor input, Tensor mat, Tensor vec, Scalar beta, Scalar alpha) -> Tensor"
-    tensors = 3
+    count = 3
 
-    def check(self, input: Tensor, mat: Tensor, vec: Tensor, beta: Any = 1, alpha: Any = 1) -> tuple:
+    def check(self, input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> tuple:
         _check_tensors(input=input, mat=mat, vec=vec)
         if mat.dim() != 2 or vec.shape != mat.shape[1:]:
             shapes = f"{list(mat.shape)} and {list(vec.shape)}"
@@ -573,19 +610,14 @@ class _Addmv(_Op):
             raise RuntimeError(f"beta and alpha must be real for {mat.dtype}: {beta} and {alpha}")
         return _expand("input", input, [mat.size(0)]), mat, vec, beta, alpha
 
-    def result(self, input: Tensor, *_: Any) -> tuple:
-        return input.shape, input.dtype
+    def result(self, input: Tensor, mat: Tensor, *_: Any) -> tuple:
+        return mat.shape[:1], mat.dtype
 
-    def launch(
-        self, kernels: ModuleType, out: Tensor, input: Tensor, mat: Tensor, vec: Tensor,
-        beta: float, alpha: float,
-    ) -> None:  # fmt: skip
+    def launcher(self, kernels: ModuleType, *args: Any) -> _Launcher:
+        input, mat, vec, beta, alpha = *args[:3], *map(float, args[3:])
         if alpha and mat.numel():
-            kernels.addmv(out, input if beta else None, mat, vec, float(beta), float(alpha))
-        elif beta:
-            torch.mul(input, float(beta), out=out)
-        else:
-            out.zero_()
+            return kernels.addmv(_view(input), _view(mat, 1), _view(vec), beta, alpha)
+        return (lambda out, input, *_: torch.mul(input, beta, out=out)) if beta else _zero
 
     def aten(self, input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> Tensor:
         if alpha == 0:  # aten reads mat even so, for some dtypes
@@ -603,6 +635,9 @@ class _Addmv(_Op):
             call(self, vec.detach(), mat.t(), grad, 0, alpha) if needs[2] else None,
         )
 
+    def from_aten(self, *args: Any, beta: Any = 1, alpha: Any = 1) -> tuple:
+        return *args, beta, alpha
+
 
 _addmv = _Addmv()
 
@@ -617,8 +652,7 @@ def upsample_nearest1d(
     Output o reads min(floor(float32(o) * r), I - 1), where r is 1 / scales if `scales` is positive
     and I / O otherwise, in float32.
     """
-    input = input.float() if _autocast(input) else input
-    return _upsample.call(*_upsample.check(input, output_size, scales))
+    return _upsample.call(input.float() if _autocast(input) else input, output_size, scales)
 
 
 def upsample_nearest1d_backward(
@@ -628,12 +662,11 @@ def upsample_nearest1d_backward(
     scales: float | None = None,
 ) -> Tensor:
     """The gradient of upsample_nearest1d's input. Unlike aten's, always the exact transpose."""
-    args = _upsample_backward.check(grad_output, output_size, input_size, scales)
-    return _upsample_backward.call(*args)
+    return _upsample_backward.call(grad_output, output_size, input_size, scales)
 
 
-def _stretch(inputs: int, output_size: Any, scales: Any) -> tuple[int, float | None]:
-    """The number of outputs, and `scales` if it counts."""
+def _stretch(inputs: int, output_size: Any, scales: Any) -> tuple[list[int], float | None]:
+    """`output_size` as a list, and `scales` if it counts."""
     scales = None if scales is None else float(_number("scales", scales))
     if output_size is None:
         if scales is None or not 0 < inputs * scales < 2**63:
@@ -642,25 +675,23 @@ def _stretch(inputs: int, output_size: Any, scales: Any) -> tuple[int, float | N
     sizes = output_size if isinstance(output_size, (list, tuple)) else [output_size]
     sizes = _sizes("output_size", sizes)
     if len(sizes) != 1 or sizes[0] < 1 or inputs < 1:
-        raise RuntimeError(f"input and output need one positive length each: {inputs} and {sizes}")
+        raise RuntimeError(f"input and output_size need one positive length: {inputs} and {sizes}")
     if scales is None or not scales > 0:
-        return sizes[0], None
+        return sizes, None
     if scales > 2 * sizes[0]:  # past either bound nothing changes, but indices would overflow
-        return sizes[0], 2.0 * sizes[0]
-    return sizes[0], 0.5 / inputs if scales * inputs < 0.5 else scales
+        return sizes, 2.0 * sizes[0]
+    return sizes, 0.5 / inputs if scales * inputs < 0.5 else scales
 
 
-@functools.lru_cache(maxsize=4096)
 def _ratio(inputs: int, outputs: int, scales: float | None) -> float:
-    def float32(value: float) -> float:
-        return ctypes.c_float(value).value
-
-    return float32(1 / scales if scales else float32(inputs) / float32(outputs))
+    ratio = 1 / scales if scales else ctypes.c_float(inputs).value / ctypes.c_float(outputs).value
+    return ctypes.c_float(ratio).value
 
 
 class _Upsample(_Op):
-    schema = "upsample_nearest1d(Tensor input, SymInt outputs, float? scales) -> Tensor"
+    schema = "upsample_nearest1d(Tensor input, SymInt[] output_size, float? scales) -> Tensor"
     integers = (torch.uint8,)
+    aten = _aten.upsample_nearest1d.default
 
     def check(self, input: Tensor, output_size: Any, scales: Any = None) -> tuple:
         _check_tensors(input=input)
@@ -668,50 +699,46 @@ class _Upsample(_Op):
             raise RuntimeError(f"input must be (batch, channels > 0, length): {list(input.shape)}")
         return input, *_stretch(input.size(2), output_size, scales)
 
-    def result(self, input: Tensor, length: int, _: Any) -> tuple:
-        batch, channels, _ = input.shape
-        return (batch, channels, length), input.dtype
+    def result(self, input: Tensor, output_size: list[int], _: Any) -> tuple:
+        return [*input.shape[:2], *output_size], input.dtype
 
-    def launch(
-        self, kernels: ModuleType, out: Tensor, input: Tensor, outputs: int, scales: float | None
-    ) -> None:
+    def launcher(self, kernels: ModuleType, input: Tensor, *options: Any) -> _Launcher:
+        [outputs], scales = options
         ratio = _ratio(input.size(2), outputs, scales)
-        kernels.upsample_nearest1d(out, input, _around(input, 2), ratio)
+        return kernels.upsample_nearest1d(_view(input, 2), outputs, ratio)
 
-    def aten(self, input: Tensor, outputs: int, scales: float | None) -> Tensor:
-        return _aten.upsample_nearest1d(input, [outputs], scales)
-
-    def gradients(self, call: Callable, ctx: Any, grad: Tensor, _: int, scales: Any) -> tuple:
-        return (call(_upsample_backward, grad, ctx.shape[2], scales),)
+    def gradients(self, call: Callable, ctx: Any, grad: Tensor, size: Any, scales: Any) -> tuple:
+        return (call(_upsample_backward, grad, size, ctx.shape, scales),)
 
 
 class _UpsampleBackward(_Op):
-    schema = "upsample_nearest1d_backward(Tensor grad, SymInt inputs, float? scales) -> Tensor"
-    result = _Upsample.result
+    schema = (
+        "upsample_nearest1d_backward(Tensor grad, SymInt[] output_size, SymInt[] input_size, "
+        "float? scales) -> Tensor"
+    )
+    aten = _aten.upsample_nearest1d_backward.default
 
     def check(self, grad: Tensor, output_size: Any, input_size: Any, scales: Any = None) -> tuple:
         _check_tensors(grad_output=grad)
-        sizes = _sizes("input_size", input_size)
-        if len(sizes) != 3:
-            raise RuntimeError(f"input_size must be (batch, channels, length), but is {sizes}")
-        outputs, scales = _stretch(sizes[2], output_size, scales)
-        if grad.shape != (sizes[0], sizes[1], outputs):
-            wanted = [*sizes[:2], outputs]
-            raise RuntimeError(f"grad_output has shape {list(grad.shape)}, but must have {wanted}")
-        return grad, sizes[2], scales
+        input_size = _sizes("input_size", input_size)
+        if len(input_size) != 3:
+            raise RuntimeError(f"input_size must be (batch, channels, length), but is {input_size}")
+        output_size, scales = _stretch(input_size[2], output_size, scales)
+        if list(grad.shape) != (shape := input_size[:2] + output_size):
+            raise RuntimeError(f"grad_output has shape {list(grad.shape)}, not {shape}")
+        return grad, output_size, input_size, scales
 
-    def launch(
-        self, kernels: ModuleType, out: Tensor, grad: Tensor, inputs: int, scales: float | None
-    ) -> None:
-        ratio = _ratio(inputs, grad.size(2), scales)
-        kernels.upsample_nearest1d_backward(out, grad, _around(grad, 2), ratio)
+    def result(self, grad: Tensor, output_size: Any, input_size: list[int], _: Any) -> tuple:
+        return input_size, grad.dtype
 
-    def aten(self, grad: Tensor, inputs: int, scales: float | None) -> Tensor:
-        batch, channels, outputs = grad.shape
-        return _aten.upsample_nearest1d_backward(grad, [outputs], [batch, channels, inputs], scales)
+    def launcher(self, kernels: ModuleType, grad: Tensor, *options: Any) -> _Launcher:
+        [outputs], (_, _, inputs), scales = options
+        ratio = _ratio(inputs, outputs, scales)
+        return kernels.upsample_nearest1d_backward(_view(grad, 2), inputs, ratio)
 
-    def gradients(self, call: Callable, ctx: Any, up: Tensor, _: int, scales: Any) -> tuple:
-        return (call(_upsample, up, ctx.shape[2], scales),)
+    def gradients(self, call: Callable, ctx: Any, up: Tensor, *options: Any) -> tuple:
+        output_size, _, scales = options
+        return (call(_upsample, up, output_size, scales),)
 
 
 _upsample, _upsample_backward = _Upsample(), _UpsampleBackward()
@@ -731,8 +758,11 @@ def slice_backward(
 
     Unlike in aten, the bounds follow all of Python's rules: None and negative steps work.
     """
-    args = _slice_backward.check(grad_output, input_sizes, dim, start, end, step)
-    return _slice_backward.call(*args)
+    if step is None or _integer("step", step) >= 0:
+        return _slice_backward.call(grad_output, input_sizes, dim, start, end, step)
+    start = None if start is None else -1 - _integer("start", start)  # the same slice, mirrored
+    end = None if end is None else -1 - _integer("end", end)
+    return _slice_backward.call(grad_output, input_sizes, dim, start, end, -step).flip(dim)
 
 
 def slice_backward_out(
@@ -745,8 +775,9 @@ def slice_backward_out(
     out: Tensor,
 ) -> Tensor:
     """slice_backward, written into `out`."""
-    args = _slice_backward.check(grad_output, input_sizes, dim, start, end, step)
-    return _slice_backward.call_into(out, *args)
+    if step is None or _integer("step", step) >= 0:
+        return _slice_backward.call_into(out, grad_output, input_sizes, dim, start, end, step)
+    return _assign(out, slice_backward(grad_output, input_sizes, dim, start, end, step))
 
 
 def unfold_backward(
@@ -756,12 +787,18 @@ def unfold_backward(
 
     Unlike aten, it sums half types in float32 and refuses a `grad_in` of the wrong shape.
     """
-    return _unfold_backward.call(*_unfold_backward.check(grad_in, input_sizes, dim, size, step))
+    return _unfold_backward.call(grad_in, input_sizes, dim, size, step)
 
 
-def _bound(name: str, bound: int, length: int, lowest: int) -> int:
-    bound = _integer(name, bound)
-    return max(bound + length, lowest) if bound < 0 else min(bound, length + lowest)
+def _bound(name: str, bound: int | None, length: int, default: int) -> int:
+    bound = default if bound is None else _integer(name, bound)
+    return max(bound + length, 0) if bound < 0 else min(bound, length)
+
+
+def _step(step: int, length: int) -> int:
+    if (step := _integer("step", step)) < 1:
+        raise ValueError(f"step cannot be {step}")
+    return length + 1 if step > length else step  # a larger one is never taken either
 
 
 class _SliceBackward(_Op):
@@ -770,82 +807,51 @@ class _SliceBackward(_Op):
         "SymInt step) -> Tensor"
     )
     integers = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+    aten = _aten.slice_backward.default
 
     def check(self, grad: Tensor, sizes: Any, dim: int, start: Any, end: Any, step: Any) -> tuple:
         _check_tensors(grad_output=grad)
-        sizes = _sizes("input_sizes", sizes)
-        if not sizes:
+        if not (sizes := _sizes("input_sizes", sizes)):
             raise IndexError(f"dim is {dim}, but input_sizes is empty: a 0-d tensor has no slices")
-        dim, step = _dim(dim, len(sizes)), 1 if step is None else _integer("step", step)
-        if step == 0:
-            raise ValueError("step must not be 0")
-        length, lowest = sizes[dim], 0 if step > 0 else -1
-        first, last = (0, length) if step > 0 else (length - 1, -1)
-        start = first if start is None else _bound("start", start, length, lowest)
-        end = last if end is None else _bound("end", end, length, lowest)
-        count = max(-((start - end) // step), 0)
-        grad = _expand("grad_output", grad, [*sizes[:dim], count, *sizes[dim + 1 :]])
-        if count < 2:  # the step, however large, is never taken
-            start, step = start * count, 1
-        elif step < 0:
-            grad, start, step = grad.flip(dim), start + (count - 1) * step, -step
-        return grad, sizes, dim, start, start + (count - 1) * step + 1, step
-
-    def like_aten(self, *args: Any) -> bool:
-        return args[-1] > 0
+        length = sizes[dim := _dim(dim, len(sizes))]
+        start, end = _bound("start", start, length, 0), _bound("end", end, length, length)
+        step = _step(1 if step is None else step, length)
+        shape = [*sizes[:dim], max(end - start + step - 1, 0) // step, *sizes[dim + 1 :]]
+        return _expand("grad_output", grad, shape), sizes, dim, start, end, step
 
     def result(self, grad: Tensor, sizes: list[int], *_: Any) -> tuple:
         return sizes, grad.dtype
 
-    def launch(
-        self, kernels: ModuleType, out: Tensor, grad: Tensor, sizes: list[int], dim: int,
-        start: int, end: int, step: int,
-    ) -> None:  # fmt: skip
-        if start == end:
-            out.zero_()
-        else:
-            view = _around(grad, dim, len(sizes))
-            kernels.unfold_backward(out, grad, view, sizes[dim], start, step)
-
-    def aten(self, *args: Any) -> Tensor:
-        return _aten.slice_backward(*args)
+    def launcher(self, kernels: ModuleType, grad: Tensor, *options: Any) -> _Launcher:
+        sizes, dim, start, _, step = options
+        view = _view(grad, dim, dim + 1, len(sizes))
+        return kernels.unfold_backward(view, sizes[dim], start, step)
 
     def gradients(self, call: Callable, ctx: Any, up: Tensor, _: Any, *where: int) -> tuple:
         return (_aten.slice(up, *where),)
 
 
 class _UnfoldBackward(_Op):
-    schema = "unfold_backward(Tensor grad, SymInt[] sizes, int dim, int size, int step) -> Tensor"
+    schema = (
+        "unfold_backward(Tensor grad, SymInt[] sizes, int dim, SymInt size, SymInt step) -> Tensor"
+    )
+    aten = _aten.unfold_backward.default
     result = _SliceBackward.result
 
     def check(self, grad: Tensor, sizes: Any, dim: int, size: int, step: int) -> tuple:
         _check_tensors(grad_in=grad)
         sizes = _sizes("input_sizes", sizes)
-        dim, size, step = _dim(dim, len(sizes)), _integer("size", size), _integer("step", step)
+        dim, size = _dim(dim, len(sizes)), _integer("size", size)
         length = sizes[dim] if sizes else 1
-        if step < 1:
-            raise ValueError(f"step must be positive, but is {step}")
+        step = _step(step, length)
         if not 0 <= size <= length:
             raise RuntimeError(f"size must lie between 0 and the length {length}, but is {size}")
         shape = [*sizes[:dim], (length - size) // step + 1, *sizes[dim + 1 :]] if sizes else []
-        step = length + 1 if step > length else step
         return _expand("grad_in", grad, [*shape, size]), sizes, dim, size, step
 
-    def like_aten(self, grad: Tensor, *args: Any) -> bool:
-        return self.check(grad, *args)[0] is grad  # aten does not broadcast
-
-    def launch(
-        self, kernels: ModuleType, out: Tensor, grad: Tensor, sizes: list[int], dim: int,
-        size: int, step: int,
-    ) -> None:  # fmt: skip
-        if size == 0:
-            out.zero_()
-        else:
-            shape = sizes or [1]
-            kernels.unfold_backward(out, grad, _around(grad, dim, len(shape)), shape[dim], 0, step)
-
-    def aten(self, *args: Any) -> Tensor:
-        return _aten.unfold_backward(*args)
+    def launcher(self, kernels: ModuleType, grad: Tensor, *options: Any) -> _Launcher:
+        sizes, dim, _, step = options[0] or [1], *options[1:]
+        return kernels.unfold_backward(_view(grad, dim, dim + 1, len(sizes)), sizes[dim], 0, step)
 
     def gradients(self, call: Callable, ctx: Any, up: Tensor, _: Any, *where: int) -> tuple:
         return (up.unfold(*where),)
@@ -855,17 +861,18 @@ _slice_backward, _unfold_backward = _SliceBackward(), _UnfoldBackward()
 
 # ---- The switch ----------------------------------------------------------------------------------
 
-_OVERRIDES: dict[str, tuple[_Op, tuple[Any, ...]]] = {
-    "softmax": (_softmax, (_aten._softmax.default,)),
-    "softmax_backward": (_softmax_backward, (_aten._softmax_backward_data.default,)),
-    "addmv": (_addmv, (_aten.addmv.default, _aten.addmv.out, _aten.addmv_.default)),
-    "upsample_nearest1d": (_upsample, (_aten.upsample_nearest1d.default,)),
-    "upsample_nearest1d_backward": (
-        _upsample_backward, (_aten.upsample_nearest1d_backward.default,),
-    ),
-    "slice_backward": (_slice_backward, (_aten.slice_backward.default,)),
-    "unfold_backward": (_unfold_backward, (_aten.unfold_backward.default,)),
+_OPS: dict[str, _Op] = {
+    op.schema.partition("(")[0]: op
+    for op in (
+        _softmax, _softmax_backward, _addmv, _upsample, _upsample_backward, _slice_backward,
+        _unfold_backward,
+    )
 }  # fmt: skip
+_OVERLOADS = {  # where they are not aten's op of the same name
+    "softmax": [_aten._softmax.default],
+    "softmax_backward": [_aten._softmax_backward_data.default],
+    "addmv": [_aten.addmv.default, _aten.addmv.out, _aten.addmv_.default],
+}
 _enabled: dict[str, torch.library.Library] = {}
 
 
@@ -874,9 +881,9 @@ def enable(ops: Iterable[str] | str | None = None) -> None:
 
     A call that the kernels do not take still reaches aten. Needs torch 2.9.
     """
-    names = list(_OVERRIDES) if ops is None else [ops] if isinstance(ops, str) else list(ops)
-    if unknown := [name for name in names if name not in _OVERRIDES]:
-        raise ValueError(f"unknown ops {unknown}; the names are {', '.join(_OVERRIDES)}")
+    names = list(_OPS) if ops is None else [ops] if isinstance(ops, str) else list(ops)
+    if unknown := [name for name in names if name not in _OPS]:
+        raise ValueError(f"unknown ops {unknown}; the names are {', '.join(_OPS)}")
     if not hasattr(torch.library, "get_kernel"):
         raise RuntimeError(f"the switch needs torch 2.9, not {torch.__version__}; direct calls work")
     key = "CUDA" if torch.cuda.is_available() else "CPU"
@@ -885,10 +892,9 @@ def enable(ops: Iterable[str] | str | None = None) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in set(names) - set(_enabled):
-            op, overloads = _OVERRIDES[name]
             library = _enabled[name] = torch.library.Library("aten", "IMPL")
-            for overload in overloads:
-                override = _override(op, overload, key)
+            for overload in _OVERLOADS.get(name) or [_OPS[name].aten]:
+                override = _override(_OPS[name], overload, key)
                 library.impl(overload, override, key, with_keyset=True, allow_override=True)
 
 
@@ -900,7 +906,7 @@ def disable() -> None:
 
 @contextlib.contextmanager
 def use_gems(ops: Iterable[str] | str | None = None) -> Iterator[None]:
-    """`enable(ops)` for a block. Afterwards exactly the ops are on that were on before."""
+    """`enable(ops)` for a block. Afterwards exactly those ops are on that were on before."""
     before = set(_enabled)
     try:
         enable(ops)
@@ -918,18 +924,19 @@ def _override(op: _Op, overload: Any, key: str) -> Callable[..., Tensor]:
     in_place = overload is _aten.addmv_.default
 
     def override(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-        options = dict(kwargs)
+        tensors, options = args[: op.count], dict(kwargs)
         out = args[0] if in_place else options.pop("out", None)
+        _choose(args[0].device)  # a forced backend that cannot start must not pass for bad input
         try:
-            checked = op.check(*args, **options)
-            if out is not None:
-                op.check_out(out, checked)
-        except (IndexError, RuntimeError, TypeError, ValueError):
-            return original.call_boxed(keys, *args, **kwargs)  # aten's own error, or its leniency
-        kernels = op.kernels(checked)
-        if kernels is None or not op.like_aten(*args):
-            return original.call_boxed(keys, *args, **kwargs)
-        return op.run(kernels, checked) if out is None else op.run_into(out, kernels, checked)
+            ours = op.from_aten(*args, **options)
+            plan = op.plan(ours) if ours else None
+        except (IndexError, RuntimeError, ValueError):  # aten has its own error, or is lenient
+            plan = None
+        # aten's unfold_backward reads a gradient that is too small, where gemskit's broadcasts it.
+        if plan and not (plan.broadcast and op is _unfold_backward):
+            if out is None or plan.fits(out, tensors):
+                return plan.run(tensors, out)
+        return original.call_boxed(keys, *args, **kwargs)
 
     return override
 
@@ -941,14 +948,13 @@ def _self_check() -> bool:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not platform.machine().startswith("riscv"):
         os.environ.setdefault("TRITON_INTERPRET", "1")
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    timed = device == "cuda" and not interpreted
+    timed = device == "cuda" and not _interpreted()
     name = torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU"
     print(f"gemskit {__version__}, torch {torch.__version__}, {name}")
     if backend(device) == "aten":
         print("FAILED: aten serves this device, so there is no kernel to check")
         return False
-    print(f"served by kernels_{backend(device)}.py" + interpreted * ", in Triton's interpreter")
+    print(f"served by kernels_{backend(device)}.py" + _interpreted() * ", in Triton's interpreter")
 
     def seconds(function: Callable, args: tuple) -> float:
         function(*args)
@@ -962,24 +968,24 @@ def _self_check() -> bool:
     passed, rows = True, 8192 if timed else 5
     for dtype, bound in ((torch.float32, 1e-5), (torch.float16, 1e-3)):
         x = torch.randn(rows, 2000, device=device, dtype=dtype)
-        cases: list[tuple[Callable, _Op, tuple]] = [
-            (softmax, _softmax, (x.T, 0, False)),
-            (softmax_backward, _softmax_backward, (x, x.softmax(1), 1, None)),
-            (addmv, _addmv, (x[:, 0], x, x[0])),
-            (upsample_nearest1d, _upsample, (x[None], 3000)),
-            (upsample_nearest1d_backward, _upsample_backward, (x[None], 2000, (1, rows, 500))),
-            (slice_backward, _slice_backward, (x, (rows, 4000), 1, 1, None, 2)),
-            (unfold_backward, _unfold_backward, (x.view(rows, 125, 16), (rows, 1008), 1, 16, 8)),
+        cases: list[tuple[_Op, tuple]] = [
+            (_softmax, (x.T.contiguous().T, 1, None)),
+            (_softmax_backward, (x, x.softmax(1), 1, None)),
+            (_addmv, (x[:, 0], x, x[0], 1, 1)),
+            (_upsample, (x[None], 3000)),
+            (_upsample_backward, (x[None], 2000, (1, rows, 500))),
+            (_slice_backward, (x, (rows, 4000), 1, 1, None, 2)),
+            (_unfold_backward, (x.view(rows, 125, 16), (rows, 1008), 1, 16, 8)),
         ]
-        for function, op, args in cases:
+        for name, (op, args) in zip(_OPS, cases, strict=True):
             wide = [arg.cpu().double() if isinstance(arg, Tensor) else arg for arg in args]
             expected = op.aten(*op.check(*wide))
-            error = float((function(*args).cpu() - expected).abs().max() / expected.abs().max())
+            error = float((op.call(*args).cpu() - expected).abs().max() / expected.abs().max())
             passed &= error <= bound
-            line = f"{function.__name__:28} {dtype}  error {error:.0e}"
+            line = f"{name:28} {dtype}  error {error:.0e}"
             line += "  ok" if error <= bound else "  MISMATCH"
             if timed:
-                speed_up = seconds(op.aten, op.check(*args)) / seconds(function, args)
+                speed_up = seconds(op.aten, op.check(*args)) / seconds(op.call, args)
                 line += f"  {speed_up:.1f}x aten"
             print(line)
     print("passed" if passed else "FAILED")

@@ -1,31 +1,35 @@
 # SPDX-License-Identifier: Apache-2.0
-"""gemskit's Triton kernels for NVIDIA GPUs. gemskit.py says what each launcher is given.
+"""gemskit's Triton kernels for NVIDIA GPUs. gemskit.py says what each planner is given.
 
-Every op here is bound by memory traffic, so each kernel reads its inputs where they lie, once, and
-writes each result once. A section holds a kernel, the pure function that picks its tile, the cached
-plan that turns a view into a launch, and the launcher. Tiles were tuned on an H100.
+Every op here is bound by memory traffic, so each kernel reads its inputs where they lie and writes
+each result once. A section holds a kernel, the pure function that picks its tile, and the planner
+that joins them. Tiles were measured on an H100 with Triton 3.6; nothing is autotuned.
 """
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+
+_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+if _VERSION < (3, 6):
+    raise RuntimeError(f"Triton {triton.__version__} is too old. Install 3.6 or later")
 
 DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 DTYPES |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 _View = Any  # gemskit._View
-_plan = functools.lru_cache(maxsize=4096)
+_Launcher = Callable[..., None]
 
 # ---- Launching and indexing ----------------------------------------------------------------------
 
 _INT32_REACH = 2**30  # half of int32's range: the rest is for a tile's overhang and for _encode
-_TRITON_3_6 = tl.constexpr(triton.__version__.startswith("3.6."))
+_RAW_LAUNCH = _VERSION == (3, 6)  # a private interface, so only where it has been run
+_MIRROR = tl.constexpr(_VERSION == (3, 6))
 
 
 def _encode(value: Any) -> Any:
@@ -44,37 +48,34 @@ def _encode(value: Any) -> Any:
 
 @triton.jit
 def _decode(values):
-    return [value >> 1 for value in values]
+    return [(value + 0) >> 1 for value in values]  # + 0: the interpreter holds 2^31 as uint32
 
 
 class _Launch:
     """A kernel with every argument but its pointers. Repeat calls skip Triton's own look-up."""
 
     def __init__(
-        self, kernel: Any, programs: int, warps: int, reach: float, args: tuple, tile: tuple
+        self, kernel: Any, programs: int, warps: int, reach: float, args: tuple, tile: Any
     ) -> None:
-        self.kernel, self.programs, self.warps = kernel, programs, warps
+        self.kernel, self.grid, self.warps = kernel, (programs, 1, 1), warps
         self.args = (*_encode(args), *tile, tl.int32 if reach < _INT32_REACH else tl.int64)
-        self.compiled: dict[tuple, Any] = {}
+        self.compiled: Any = None  # for 16-byte aligned pointers; the interpreter leaves it None
 
-    def __call__(self, *tensors: Any) -> None:
-        device = tensors[0].get_device()
-        key, pointers = [device], []
-        for tensor in tensors:
-            pointer = None if tensor is None else tensor.data_ptr()
-            key += (None,) if pointer is None else (tensor.dtype, pointer % 16 == 0)
-            pointers.append(pointer)
-        kernel = self.compiled.get(tuple(key))
-        if kernel is None:  # the interpreter returns None, and so always comes this way
-            launch = self.kernel[(self.programs,)]
+    def __call__(self, *tensors: Tensor) -> None:
+        pointers = [tensor.data_ptr() for tensor in tensors]
+        aligned, compiled = math.gcd(16, *pointers) == 16, self.compiled
+        if compiled is None or not aligned:
             options = {"num_warps": self.warps, "enable_fp_fusion": True}
-            self.compiled[tuple(key)] = launch(*tensors, *self.args, **options)
-        elif _TRITON_3_6:  # a private interface, used only where it has been run
-            stream = triton.runtime.driver.active.get_current_stream(device)
-            setup = (stream, kernel.function, kernel.packed_metadata, None, None, None)
-            kernel.run(self.programs, 1, 1, *setup, *pointers, *self.args)
+            compiled = self.kernel[self.grid](*tensors, *self.args, **options)
+            self.compiled = compiled if aligned else self.compiled
+        elif _RAW_LAUNCH:
+            stream = triton.runtime.driver.active.get_current_stream(tensors[0].get_device())
+            compiled.run.launch(
+                *self.grid, stream, compiled.function, False, False, None, None,
+                compiled.packed_metadata, None, None, None, *pointers, *self.args,
+            )  # fmt: skip
         else:
-            kernel[self.programs, 1, 1](*tensors, *self.args)
+            compiled[self.grid](*tensors, *self.args)
 
 
 @triton.jit
@@ -85,21 +86,14 @@ def _block(program, size, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _offsets(index, walk):
-    """Where a group's flat indices lie in memory."""
-    walk = _decode(walk)
-    offsets = 0
-    for dim in tl.static_range(0, len(walk) - 1, 2):
-        offsets += index % walk[dim + 1] * walk[dim]
-        index //= walk[dim + 1]
-    return offsets + index * walk[len(walk) - 1]
-
-
-@triton.jit
 def _at(pointer, walks, indices):
-    """Pointers to a view's elements, from one index for each of its first groups."""
+    """Pointers into a view, from one flat index for each of its first groups."""
     for group in tl.static_range(len(indices)):
-        pointer += _offsets(indices[group], walks[group])
+        walk, index = _decode(walks[group]), indices[group]
+        for dim in tl.static_range(0, len(walk) - 1, 2):
+            pointer += index % walk[dim + 1] * walk[dim]
+            index //= walk[dim + 1]
+        pointer += index * walk[len(walk) - 1]
     return pointer
 
 
@@ -107,67 +101,145 @@ def _at(pointer, walks, indices):
 def _mirror(tile):
     """Where contiguity does not decide, Triton lays a warp's lanes along a tile's last dims, but
     3.6 along its first. Reversing the dims around a load or store is free and makes them agree."""
-    if _TRITON_3_6:
-        tile = tile.permute((4, 3, 2, 1, 0)[5 - len(tile.shape) :])
+    if _MIRROR:
+        tile = tile.permute((3, 2, 1, 0)[4 - len(tile.shape) :])
     return tile
 
 
-@triton.jit
-def _load(pointers, mask, other, EVICT: tl.constexpr = tl.constexpr("")):
-    return _mirror(tl.load(_mirror(pointers), _mirror(mask), other, eviction_policy=EVICT))
+_NORMAL, _KEEP, _DROP = tl.constexpr(""), tl.constexpr("evict_last"), tl.constexpr("evict_first")
 
 
 @triton.jit
-def _store(pointers, values, mask):
-    tl.store(_mirror(pointers), _mirror(values), _mirror(mask))
+def _load(pointer, walks, at, mask, other, AS: tl.constexpr = None, CACHE: tl.constexpr = _NORMAL):
+    """A tile of a view, widened AS a sum's type or else left as it is."""
+    pointers = _mirror(_at(pointer, walks, at))
+    values = _mirror(tl.load(pointers, _mirror(mask), other, eviction_policy=CACHE))
+    if AS is not None:
+        if values.dtype == tl.bfloat16:  # the interpreter converts it only to and from float32
+            values = values.to(tl.float32)
+        values = values.to(AS)
+    return values
 
 
 @triton.jit
-def _widen(values, out):
-    """Sums run in float32, or in float64 if the values or the result have that type."""
-    if values.dtype == tl.float64 or out.dtype.element_ty == tl.float64:
-        return values.to(tl.float64)
-    else:
-        return values.to(tl.float32)
+def _store(pointers, values, mask, CACHE: tl.constexpr = _NORMAL):
+    if values.dtype == tl.float64 and pointers.dtype.element_ty == tl.bfloat16:
+        values = values.to(tl.float32)
+    tl.store(_mirror(pointers), _mirror(values), _mirror(mask), eviction_policy=CACHE)
 
 
-def _fit(size: int, limit: int) -> int:
-    return max(1, min(next_power_of_2(size), limit))
+@triton.constexpr_function
+def _sum_type(*pointers: Any) -> Any:
+    return tl.float64 if any(p.element_ty == tl.float64 for p in pointers) else tl.float32
 
 
-def _programs(sizes: tuple[int, ...], tile: tuple[int, ...]) -> int:
-    return math.prod(map(cdiv, sizes, tile))
+def _cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def _fit(size: int, limit: int = 2**62) -> int:
+    """The smallest power of two that holds `size`, or `limit` if that is smaller."""
+    return max(1, min(1 << max(size - 1, 0).bit_length(), limit))
+
+
+def _programs(sizes: tuple[int, ...], tile: Any) -> int:
+    return math.prod(map(_cdiv, sizes, tile))
+
+
+def _transposed(view: _View) -> bool:
+    """Whether the first group's elements lie closer in memory than the second's."""
+    return 0 < view.walks[0][0] < view.walks[1][0]
+
+
+def _multiprocessors() -> int:
+    if not torch.cuda.is_available():
+        return 132  # the interpreter plans as an H100 does
+    return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
 
 
 # ---- softmax and its backward --------------------------------------------------------------------
-# One pair of kernels in two roles. Forward, `grad` is None. Backward, `x` is softmax's result.
+# One pair of kernels in two roles. Backward, `x` is softmax's result. Forward, `grad_walks` is None
+# and `grad` is not read.
 
+_RESIDENT = 16384  # elements that a program holds while a second still fits beside it
+_SPAN = 32768  # elements in one part of a split row: about a third of L2 over all running parts
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _PATIENCE = 64  # polls for each tile of a part, before a program scans a late part itself
 
 
 @triton.jit
+def _exp(values, out):
+    """exp2 is three instructions shorter, as it flushes below 1e-38. A half result can afford it."""
+    if out.dtype.element_ty.primitive_bitwidth == 16:
+        return tl.exp2(values * _LOG2_E)
+    else:
+        return tl.exp(values)
+
+
+@triton.jit
 def _softmax_resident(
-    out, x, grad, sizes, x_walks, grad_walks,
+    out, grad, x, sizes, out_walks, grad_walks, x_walks,
     OUTER: tl.constexpr, CHUNKS: tl.constexpr, AXIS: tl.constexpr, INNER: tl.constexpr,
     INDEX: tl.constexpr,
 ):  # fmt: skip
-    """One program holds OUTER x INNER whole rows in registers."""
+    """One program holds OUTER x INNER whole rows in registers, each as CHUNKS runs of AXIS."""
+    SUM: tl.constexpr = _sum_type(out.dtype, x.dtype)
     outer, length, inner = _decode(sizes)
     program, i = _block(tl.program_id(0).to(INDEX), inner, INNER)
     o = (program * OUTER + tl.arange(0, OUTER))[None, :, None, None]
     a = tl.arange(0, CHUNKS)[:, None, None, None] * AXIS + tl.arange(0, AXIS)[None, None, :, None]
     a, i = a.to(INDEX), i[None, None, None, :]
     mask = (o < outer) & (a < length) & (i < inner)
-    if grad is None:
-        values = _widen(_load(_at(x, x_walks, (o, a, i)), mask, -float("inf")), out)
-        values = tl.exp(values - tl.max(tl.max(values, 0, keep_dims=True), 2, keep_dims=True))
+    if grad_walks is None:
+        values = _load(x, x_walks, (o, a, i), mask, -float("inf"), SUM)
+        values = _exp(values - tl.max(tl.max(values, 0, keep_dims=True), 2, keep_dims=True), out)
         result = values * (1 / tl.sum(tl.sum(values, 0, keep_dims=True), 2, keep_dims=True))
     else:
-        values = _widen(_load(_at(x, x_walks, (o, a, i)), mask, 0.0), out)
-        grads = _widen(_load(_at(grad, grad_walks, (o, a, i)), mask, 0.0), out)
+        values = _load(x, x_walks, (o, a, i), mask, 0.0, SUM)
+        grads = _load(grad, grad_walks, (o, a, i), mask, 0.0, SUM)
         dot = tl.sum(tl.sum(values * grads, 0, keep_dims=True), 2, keep_dims=True)
         result = values * (grads - dot)
-    _store(out + (o * length + a) * inner + i, result, mask)
+    _store(_at(out, out_walks, (o, a, i)), result, mask)
+
+
+@triton.jit
+def _exp_below(values, top):
+    """exp(values - top), but 0 and not NaN where both are -inf."""
+    return tl.exp2((values - tl.where(top == -float("inf"), 0.0, top)) * _LOG2_E)
+
+
+@triton.jit
+def _scan(grad, x, grad_walks, x_walks, at, mask, top, total):
+    """Fold a tile into each lane's maximum and sum of exponentials, or into its dot product."""
+    if grad_walks is None:
+        values = _load(x, x_walks, at, mask, -float("inf"), total.dtype, _KEEP)
+        peak = tl.maximum(top, tl.max(values, 0))
+        return peak, total * _exp_below(top, peak) + tl.sum(_exp_below(values, peak[None]), 0)
+    else:
+        values = _load(x, x_walks, at, mask, 0.0, total.dtype, _KEEP)
+        grads = _load(grad, grad_walks, at, mask, 0.0, total.dtype, _KEEP)
+        return top, total + tl.sum(values * grads, 0)
+
+
+@triton.jit
+def _merge(tops, totals, FORWARD: tl.constexpr):
+    """Combine the lanes of a part, or the parts of a row."""
+    top = tl.max(tops, 0, keep_dims=True)
+    if FORWARD:
+        totals *= _exp_below(tops, top)
+    return top, tl.sum(totals, 0, keep_dims=True)
+
+
+@triton.jit
+def _finish(out, grad, x, out_walks, grad_walks, x_walks, at, mask, top, total):
+    """Write a tile of the result, given its row's maximum and total."""
+    values = _load(x, x_walks, at, mask, 0.0, total.dtype, _DROP)
+    if grad_walks is None:
+        result = _exp(values - top[None], out) * (1 / total)[None]
+    else:
+        grads = _load(grad, grad_walks, at, mask, 0.0, total.dtype, _DROP)
+        result = values * (grads - total[None])
+    _store(_at(out, out_walks, at), result, mask, _DROP)
 
 
 @triton.jit
@@ -177,47 +249,8 @@ def _post(slots, values):
 
 
 @triton.jit
-def _rebase(tops, top):
-    """What turns a sum of exp(x - tops) into one of exp(x - top), also where both are -inf."""
-    return tl.exp(tops - tl.where(top == -float("inf"), 0.0, top))
-
-
-@triton.jit
-def _scan(x, grad, x_walks, grad_walks, at, mask, top, total):
-    """Fold a tile into each lane's maximum and sum of exponentials, or into its dot product."""
-    if grad is None:
-        values = _load(_at(x, x_walks, at), mask, -float("inf")).to(total.dtype)
-        new_top = tl.maximum(top, tl.max(values, 0))
-        return new_top, total * _rebase(top, new_top) + tl.sum(_rebase(values, new_top[None]), 0)
-    else:
-        values = _load(_at(x, x_walks, at), mask, 0.0).to(total.dtype)
-        grads = _load(_at(grad, grad_walks, at), mask, 0.0).to(total.dtype)
-        return top, total + tl.sum(values * grads, 0)
-
-
-@triton.jit
-def _merge(grad, tops, totals):
-    """Combine the lanes of a part, or the parts of a row."""
-    top = tl.max(tops, 0, keep_dims=True)
-    if grad is None:
-        totals *= _rebase(tops, top)
-    return top, tl.sum(totals, 0, keep_dims=True)
-
-
-@triton.jit
-def _finish(x, grad, x_walks, grad_walks, at, mask, top, total):
-    """A tile of the result, from its row's totals."""
-    values = _load(_at(x, x_walks, at), mask, 0.0, "evict_first").to(total.dtype)
-    if grad is None:
-        return tl.exp(values - top[None]) * (1 / total)[None]
-    else:
-        grads = _load(_at(grad, grad_walks, at), mask, 0.0, "evict_first").to(total.dtype)
-        return values * (grads - total[None])
-
-
-@triton.jit
 def _softmax_split(
-    out, x, grad, board, sizes, x_walks, grad_walks,
+    out, board, grad, x, sizes, out_walks, grad_walks, x_walks,
     CHUNKS: tl.constexpr, AXIS: tl.constexpr, INNER: tl.constexpr, PARTS: tl.constexpr,
     PEEL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -227,113 +260,128 @@ def _softmax_split(
     It cannot hang: a program that has waited too long scans the late parts itself, to the same
     bits. That is also what happens in the interpreter, whose programs run one at a time.
     """
-    SUM: tl.constexpr = tl.float64 if board.dtype.element_ty == tl.int64 else tl.float32
-    WORDS: tl.constexpr = 2 if grad is None else 1
+    SUM: tl.constexpr = _sum_type(out.dtype, x.dtype)
+    FORWARD: tl.constexpr = grad_walks is None
+    SLOT: tl.constexpr = 2 * INNER if FORWARD else INNER
     length, inner, span, parts, patience = _decode(sizes)
     program = tl.program_id(0).to(INDEX)
     group, mine = program // parts, program % parts
     o, i = _block(group, inner, INNER)
     tile = tl.arange(0, CHUNKS)[:, None, None] * AXIS + tl.arange(0, AXIS).to(INDEX)[None, :, None]
     i, every_part = i[None, None, :], tl.arange(0, PARTS)[:, None]
-    board += group * parts * WORDS * INNER + tl.arange(0, INNER)[None, :]
-    origin = o * length * inner
-    if PEEL:  # `o` becomes the offset of the row's aligned body; part 0 also takes its two edges
+    board += group * parts * SLOT + tl.arange(0, INNER)[None, :]
+    if PEEL:  # `o` becomes the offset of the row's aligned body, with up to 7 elements either side
+        origin = o * length
         o = (origin + 7) >> 3 << 3
-        body = (origin + length - o) >> 3 << 3
-        edge = origin - o + tl.arange(0, 16)[None, :, None]
-        edge = tl.where(edge < 0, edge, edge + body)
-        on_edge = edge < origin + length - o
-        origin, length = o, body
+        head, end = origin - o, origin + length - o
+        length = end >> 3 << 3
 
     totals = tl.zeros((PARTS, INNER), board.dtype.element_ty)
     tops = totals
     part, polls = mine, 0
     while part < parts:
-        if (polls == 0) | (polls > patience):
+        if polls == 0 or polls > patience:
             top, total = tl.full((AXIS, INNER), -float("inf"), SUM), tl.zeros((AXIS, INNER), SUM)
-            end = tl.minimum(part * span + span, length)
-            for start in range(part * span, end, CHUNKS * AXIS):
-                at, mask = (o, start + tile, i), (start + tile < end) & (i < inner)
-                top, total = _scan(x, grad, x_walks, grad_walks, at, mask, top, total)
-            top, total = _merge(grad, top, total)
-            if PEEL:
-                if part == 0:
-                    lanes = top.broadcast_to(16, 1), total.broadcast_to(16, 1) / 16
-                    lanes = _scan(x, grad, x_walks, grad_walks, (o, edge), on_edge, *lanes)
-                    top, total = _merge(grad, *lanes)
-            _post(board + part * WORDS * INNER, total)
-            if grad is None:
-                _post(board + part * WORDS * INNER + INNER, top)
+            stop = tl.minimum(part * span + span, length)
+            for start in range(part * span, stop, CHUNKS * AXIS):
+                at, mask = (o, start + tile, i), (start + tile < stop) & (i < inner)
+                top, total = _scan(grad, x, grad_walks, x_walks, at, mask, top, total)
+            top, total = _merge(top, total, FORWARD)
+            _post(board + part * SLOT, total)
+            if FORWARD:
+                _post(board + part * SLOT + INNER, top)
             tl.debug_barrier()
         polls += 1
-        slots = board + every_part * WORDS * INNER
-        totals = tl.load(slots, every_part < parts, 0, volatile=True)
+        totals = tl.load(board + every_part * SLOT, every_part < parts, 0, volatile=True)
         late = totals == -1
-        if grad is None:
-            tops = tl.load(slots + INNER, every_part < parts, 0, volatile=True)
+        if FORWARD:
+            tops = tl.load(board + every_part * SLOT + INNER, every_part < parts, 0, volatile=True)
             late |= tops == -1
         part = tl.min(tl.where(late, every_part, PARTS)).to(INDEX)
 
-    tops = tl.where(every_part < parts, tops.to(SUM, bitcast=True), -float("inf"))
-    top, total = _merge(grad, tops, totals.to(SUM, bitcast=True))
-    end = tl.minimum(mine * span + span, length)
-    for start in range(mine * span, end, CHUNKS * AXIS):
-        at, mask = (o, start + tile, i), (start + tile < end) & (i < inner)
-        result = _finish(x, grad, x_walks, grad_walks, at, mask, top, total)
-        _store(out + origin + (start + tile) * inner + i, result, mask)
+    top = tl.where(every_part < parts, tops.to(SUM, bitcast=True), -float("inf"))
+    total = totals.to(SUM, bitcast=True)
+    if PEEL:
+        edge = head + every_part[None]
+        edge = tl.where(edge < 0, edge, edge + length)
+        top, total = _scan(grad, x, grad_walks, x_walks, (o, edge), edge < end, top, total)
+    top, total = _merge(top, total, FORWARD)
     if PEEL:
         if mine == 0:
-            result = _finish(x, grad, x_walks, grad_walks, (o, edge), on_edge, top, total)
-            _store(out + origin + edge, result, on_edge)
+            _finish(out, grad, x, out_walks, grad_walks, x_walks, (o, edge), edge < end, top, total)
+    stop, steps = tl.minimum(mine * span + span, length), tl.cdiv(span, CHUNKS * AXIS)
+    for step in range(steps):  # backwards: the last tile scanned is the likeliest to be in cache
+        a = mine * span + (steps - 1 - step) * (CHUNKS * AXIS) + tile
+        mask = (a < stop) & (i < inner)
+        _finish(out, grad, x, out_walks, grad_walks, x_walks, (o, a, i), mask, top, total)
 
 
-def _softmax_tile(view: _View, itemsize: int, backward: bool) -> tuple[int, ...]:
-    """(OUTER, CHUNKS, AXIS, INNER, warps, span); a span of 0 means that rows are resident."""
-    _, length, inner = view.sizes
-    axis, width = next_power_of_2(length), _fit(inner, 32)
-    if axis * width <= 16384:
-        width = _fit(inner, max(width, 2048 // axis))
-        return max(1, 1024 // (axis * width)), 1, axis, width, _fit(axis * width // 1024, 16), 0
-    axis = 4096 // width
-    return 1, 4, axis // 4, width, 4, axis * cdiv(length, axis * min(128, 1024 // width))
+def _resident_tile(length: int, inner: int, itemsize: int, along_axis: bool) -> tuple | None:
+    """(OUTER, CHUNKS, AXIS, INNER, warps), or None if rows are too long."""
+    axis, scalar = _fit(length), along_axis and length % 8 != 0 and length not in (1, 2, 4)
+    width = _fit(inner, max(32, 2048 // axis))
+    # Scalar loads need a register for each address, and padding costs them as much as data.
+    limit = _RESIDENT if not scalar or inner > 1 else _RESIDENT // (8 if itemsize == 2 else 2)
+    if axis * width > limit * (2 if 4 * length >= 3 * axis and inner == 1 and itemsize < 8 else 1):
+        return None
+    if inner > 1:
+        lanes, size = min(axis, 16) if scalar else axis, max(axis * width, 1024)
+        return size // (axis * width), axis // lanes, lanes, width, size // 1024
+    if scalar and axis <= 512:  # few lanes to a row, since each doubling costs two more shuffles
+        lanes, warps = _fit(length // 3 + 1, 16 if 64 < length < 96 else 32), _fit(axis // 32 - 1, 4)
+        return 512 * warps // axis, axis // lanes, lanes, 1, warps
+    return max(1, 4096 // itemsize // axis), 1, axis, 1, max(4, min(axis // 1024, 16))
 
 
-@_plan
-def _softmax_plan(view: _View, grad_view: _View, itemsize: int) -> tuple[_Launch, int]:
-    """The launch, and the length of the board that it needs."""
-    outer, length, inner = view.sizes
-    rows, chunks, axis, width, warps, span = _softmax_tile(view, itemsize, grad_view is not None)
-    walks = (view.walks, grad_view and grad_view.walks)
-    reach = max(view.reach, grad_view.reach if grad_view else 0)
-    groups = _programs((outer, inner), (rows, width))
-    if not span:
-        args = (view.sizes, *walks)
-        return _Launch(_softmax_resident, groups, warps, reach, args, (rows, chunks, axis, width)), 0
-    parts = cdiv(length, span)
-    # Each thread polls slots of its own, so that the warps must agree on which part is late.
-    polled = max(next_power_of_2(parts), 32 * warps // width)
-    dense = ((length if outer > 1 else 0,), (1,), (0,))
-    peel = length % 8 != 0 and set(walks) <= {dense, None}
-    if peel:
-        walks = (((1,), (1,), (0,)),) * 2
-    args = ((length, inner, span, parts, _PATIENCE * cdiv(span, chunks * axis)), *walks)
-    launch = _Launch(_softmax_split, groups * parts, warps, reach, args, (chunks, axis, width, polled, peel))
-    return launch, groups * parts * width * (1 if grad_view else 2)
+def _split_tile(outer: int, length: int, inner: int, itemsize: int) -> tuple[int, ...]:
+    """(CHUNKS, AXIS, INNER, warps, span)"""
+    width = _fit(inner, 32)
+    # Smaller parts where there is too little work to give each multiprocessor two large ones.
+    size = min(max(outer * length * inner // (2 * _multiprocessors()), _SPAN // 8), _SPAN)
+    # A row's parts wait for each other, so all must be able to run at once.
+    parts = min(_cdiv(length * width, size), _multiprocessors(), 2048 // width)
+    span = _cdiv(length, 64 * parts) * 64
+    warps = _fit(span * width // 4096 + 1, 8) if span * width > 8192 else 4
+    lanes = 512 * warps // itemsize // width
+    return _fit(span // lanes, min(4 * itemsize, 16)), lanes, width, warps, span
 
 
-def softmax(out: Tensor, x: Tensor, view: _View) -> None:
-    softmax_backward(out, None, None, x, view)
+def softmax(x: _View) -> _Launcher:
+    launch = softmax_backward(None, x)
+    return lambda out, x: launch(out, x, x)
 
 
-def softmax_backward(
-    out: Tensor, grad: Tensor | None, grad_view: _View, x: Tensor, view: _View
-) -> None:
-    launch, words = _softmax_plan(view, grad_view, x.itemsize)
-    if words:
-        word = torch.int64 if torch.float64 in (out.dtype, x.dtype) else torch.int32
-        launch(out, x, grad, out.new_full((words,), -1, dtype=word))
-    else:
-        launch(out, x, grad)
+def softmax_backward(grad: _View | None, y: _View) -> _Launcher:
+    sizes = outer, length, inner = y.sizes
+    dense = ((length * inner * (outer > 1),), (inner,), (int(inner > 1),))
+    walks, reach = (dense, grad and grad.walks, y.walks), max((grad or y).reach, y.reach)
+    if inner == 1 and (_transposed(y) or _transposed(grad or y)):  # tiles are wide only in `inner`
+        sizes = outer, length, inner = sizes[::-1]
+        walks = tuple(walk and walk[::-1] for walk in walks)
+    along_axis = any(walk and walk[1] == (1,) for walk in walks)
+    if resident := _resident_tile(length, inner, y.itemsize, along_axis):
+        *tile, warps = resident
+        programs = _programs((outer, inner), (tile[0], tile[3]))
+        return _Launch(_softmax_resident, programs, warps, reach, (sizes, *walks), tile)
+
+    chunks, axis, width, warps, span = _split_tile(*sizes, y.itemsize)
+    groups = outer * _cdiv(inner, width)
+    # Dense rows of odd length vectorise once their unaligned ends are peeled off.
+    if peel := length % 8 != 0 and inner == 1 and set(walks) <= {dense, None}:
+        walks = tuple(walk and ((1,), (1,), (0,)) for walk in walks)
+    parts = _cdiv(length, span)
+    # No two threads poll the same slot, or they could disagree on which part is late.
+    polled = max(_fit(parts), 32 * warps // width)
+    args = ((length, inner, span, parts, _PATIENCE * _cdiv(span, chunks * axis)), *walks)
+    tile = [chunks, axis, width, polled, peel]
+    launch = _Launch(_softmax_split, groups * parts, warps, reach, args, tile)
+    words = groups * parts * width * (1 if grad else 2)
+
+    def split(out: Tensor, grad: Tensor, y: Tensor) -> None:
+        word = torch.int64 if torch.float64 in (out.dtype, y.dtype) else torch.int32
+        launch(out, out.new_full((words,), -1, dtype=word), grad, y)
+
+    return split
 
 
 # ---- addmv ---------------------------------------------------------------------------------------
@@ -341,71 +389,71 @@ def softmax_backward(
 
 @triton.jit
 def _addmv(
-    out, bias, mat, vec, beta: tl.float64, alpha: tl.float64, sizes, strides,
-    ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
+    out, bias, mat, vec, beta: tl.float64, alpha: tl.float64, sizes, bias_walks, mat_walks,
+    vec_walks, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """One program sums a span of columns for ROWS rows. Without `vec` it sums `mat` itself."""
-    SUM: tl.constexpr = tl.float64 if mat.dtype.element_ty == tl.float64 else tl.float32
+    """One program sums a span of columns for ROWS rows. An input without walks is not read."""
+    SUM: tl.constexpr = _sum_type(mat.dtype)
     rows, cols, span = _decode(sizes)
-    bias_stride, row_stride, col_stride, vec_stride = _decode(strides)
     part, row = _block(tl.program_id(0).to(INDEX), rows, ROWS)
+    result = tl.zeros((ROWS,), SUM)
+    if bias_walks is not None:
+        result = tl.load(_at(bias, bias_walks, (row,)), row < rows).to(SUM)
     total = tl.zeros((ROWS, COLS), SUM)
     for start in range(part * span, tl.minimum(part * span + span, cols), COLS):
         col = start + tl.arange(0, COLS).to(INDEX)[None, :]
         mask = (row[:, None] < rows) & (col < cols)
-        pointers = mat + row[:, None] * row_stride + col * col_stride
-        terms = _load(pointers, mask, 0.0, "evict_first").to(SUM)
-        if vec is not None:
-            terms *= tl.load(vec + col * vec_stride, col < cols, 0.0).to(SUM)
+        terms = _load(mat, mat_walks, (row[:, None], col), mask, 0.0, SUM, _DROP)
+        if vec_walks is not None:
+            terms *= _load(vec, vec_walks, (col,), col < cols, 0.0, SUM, _KEEP)
         total += terms
-    result = tl.sum(total, 1) * tl.full((), alpha, SUM)
-    if bias is not None:
-        result += tl.load(bias + row * bias_stride, row < rows).to(SUM) * tl.full((), beta, SUM)
+    result = result * tl.full((), beta, SUM) + tl.sum(total, 1) * tl.full((), alpha, SUM)
     tl.store(out + part * rows + row, result, row < rows)
 
 
-def _addmv_tile(rows: int, cols: int, by_column: bool, itemsize: int) -> tuple[int, ...]:
+def _addmv_tile(mat: _View) -> tuple[int, ...]:
     """(ROWS, COLS, warps, parts)"""
-    if by_column:
-        height = _fit(rows, 64)
-        width = _fit(cols, 4096 // height)
-    else:
-        width = _fit(cols, 512)
-        height = 4096 // width
-    return height, width, 4, max(1, min(512 // cdiv(rows, height), cols // (8 * width)))
+    rows, cols = mat.sizes
+    warps = 4
+    if _transposed(mat) and (rows >= 2**17 or rows % 8):  # each thread sums rows of its own
+        height = _fit(rows, 1024 if rows % 8 == 0 else 512)
+        width = _fit(cols, 2048 // height)
+    elif _transposed(mat):
+        height = _fit(rows, 256 // mat.itemsize)
+        width = _fit(cols, 16384 // mat.itemsize // height)
+    elif cols >= 2048 and mat.walks[0][0] % 8 == 0 and cols % 8 == 0:
+        height, width, warps = 1, 2048, 8
+    else:  # at most a quarter of the lanes idle in a row's last step
+        width = _fit(cols if cols == _fit(cols) else cols // 4, 512)
+        height = _fit(rows, 4096 // width)
+    return height, width, warps, max(1, min(512 // _cdiv(rows, height), cols // (8 * width)))
 
 
-@_plan
-def _addmv_plan(
-    rows: int, cols: int, strides: tuple[int, ...], beta: float, alpha: float, itemsize: int
-) -> tuple[_Launch, _Launch | None, int]:
-    """The launch; if it splits the columns into parts, a second that adds them; their number."""
-    bias_stride, row_stride, col_stride, vec_stride = strides
-    reach = (rows + 1) * max(bias_stride, row_stride, 1) + (cols + 1) * max(col_stride, vec_stride, 1)
-    by_column = rows > 1 and (cols == 1 or row_stride < col_stride)
-    height, width, warps, parts = _addmv_tile(rows, cols, by_column, itemsize)
-    span = width * cdiv(cols, width * parts)
-    parts = cdiv(cols, span)
-    args = (beta, alpha if parts == 1 else 1.0, (rows, cols, span), strides)
-    first = _Launch(_addmv, cdiv(rows, height) * parts, warps, reach, args, (height, width))
+def addmv(bias: _View, mat: _View, vec: _View, beta: float, alpha: float) -> _Launcher:
+    rows, cols = mat.sizes
+    height, width, warps, parts = _addmv_tile(mat)
+    span = width * _cdiv(cols, width * parts)
+    parts, reach = _cdiv(cols, span), max(bias.reach, mat.reach, vec.reach)
+    bias_walks = bias.walks if beta else None
+    scaling = (beta, alpha, (rows, cols, span), bias_walks)
+    if parts > 1:
+        scaling = (0.0, 1.0, (rows, cols, span), None)
+    args = (*scaling, mat.walks, vec.walks)
+    first = _Launch(_addmv, _cdiv(rows, height) * parts, warps, reach, args, (height, width))
     if parts == 1:
-        return first, None, 1
-    args = (beta, alpha, (rows, parts, parts), (bias_stride, 1, rows, 0))
-    return first, _Launch(_addmv, cdiv(rows, 32), 4, reach, args, (32, _fit(parts, 128))), parts
+        return first
 
+    # Too few rows to fill the GPU: sum parts of the columns, then those sums, in a fixed order.
+    args = (beta, alpha, (rows, parts, parts), bias_walks, ((1,), (rows,)), None)
+    tile = (_fit(rows, 16), _fit(parts, 4096 // _fit(rows, 16)))
+    second = _Launch(_addmv, _cdiv(rows, tile[0]), 4, reach, args, tile)
 
-def addmv(
-    out: Tensor, bias: Tensor | None, mat: Tensor, vec: Tensor, beta: float, alpha: float
-) -> None:
-    rows, cols = mat.shape
-    strides = (0 if bias is None else bias.stride(0), *mat.stride(), *vec.stride())
-    first, second, parts = _addmv_plan(rows, cols, strides, beta, alpha, mat.itemsize)
-    if second is None:
-        first(out, bias, mat, vec)
-    else:
-        partial = out.new_empty(parts * rows, dtype=torch.promote_types(out.dtype, torch.float32))
-        first(partial, None, mat, vec)
-        second(out, bias, partial, None)
+    def split(out: Tensor, bias: Tensor, mat: Tensor, vec: Tensor) -> None:
+        sums = out.new_empty(parts * rows, dtype=torch.promote_types(out.dtype, torch.float32))
+        first(sums, bias, mat, vec)
+        second(out, bias, sums, vec)
+
+    return split
 
 
 # ---- upsample_nearest1d and its backward ---------------------------------------------------------
@@ -418,10 +466,7 @@ def _source(o, ratio):
 
 
 @triton.jit
-def _upsample(
-    out, x, ratio, sizes, walks,
-    ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
+def _upsample(out, x, ratio, sizes, walks, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr):
     """One program writes COLS outputs of ROWS rows, which share the index arithmetic. With one
     row, its outputs run on into the next rows, so that its stores stay aligned."""
     rows, inputs, outputs = _decode(sizes)
@@ -434,13 +479,34 @@ def _upsample(
         row, o = (program * ROWS + tl.arange(0, ROWS))[:, None], o[None, :]
         flat, mask = row * outputs + o, (row < rows) & (o < outputs)
     i = tl.minimum(_source(o, ratio), inputs - 1)
-    _store(out + flat, _load(_at(x, walks, (row, i)), mask, 0), mask)
+    _store(out + flat, _load(x, walks, (row, i), mask, 0), mask)
+
+
+def _upsample_tile(x: _View, outputs: int, ratio: float) -> tuple[int, ...]:
+    """(ROWS, COLS, warps)"""
+    if _transposed(x):  # channels-last: a transpose, with whole cache lines on both sides
+        cols = _fit(outputs, 512 // x.itemsize)
+        return 64, cols, _fit(cols // 32, 8)
+    if ratio > 1.5:  # a thread's loads lie far apart, so it gets few
+        cols = _fit(outputs, 512 if ratio > 4 else 1024)
+        return max(2, 512 // cols), cols, 8 if ratio > 4 and cols == 512 else 4
+    if x.itemsize <= 2 and ratio < 0.5 and outputs >= 1024 and outputs % 8 == 0 and x.sizes[0] > 1:
+        return 2, 2048 if outputs >= 8192 else 1024, 4  # so few bytes that arithmetic is the limit
+    return 1, 1024 if x.itemsize <= 2 else 512, 4
+
+
+def upsample_nearest1d(x: _View, outputs: int, ratio: float) -> _Launcher:
+    rows, inputs = x.sizes
+    *tile, warps = _upsample_tile(x, outputs, ratio)
+    programs = _programs((1, rows * outputs) if tile[0] == 1 else (rows, outputs), tile)
+    reach = max(x.reach, rows * outputs, (outputs + tile[1]) * ratio)
+    return _Launch(_upsample, programs, warps, reach, (ratio, (*x.sizes, outputs), x.walks), tile)
 
 
 @triton.jit
 def _first_reader(i, ratio, STEPS: tl.constexpr):
     """The first output whose source is at least i: a quotient, then bisection on _source itself,
-    so that the backward is the forward's exact transpose whatever float32 rounds."""
+    so that the backward is the forward's exact transpose however float32 rounds."""
     o = tl.maximum((i.to(tl.float32) / ratio).to(i.dtype) - (2 ** (STEPS - 1) - 2), 0)
     for bit in tl.static_range(STEPS - 1, -1, -1):
         o += tl.where(_source(o + (2**bit - 1), ratio) < i, 2**bit, 0)
@@ -450,77 +516,51 @@ def _first_reader(i, ratio, STEPS: tl.constexpr):
 @triton.jit
 def _upsample_backward(
     out, grad, ratio, sizes, walks,
-    ROWS: tl.constexpr, COLS: tl.constexpr, TAPS: tl.constexpr, FACTOR: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, TAPS: tl.constexpr, EXACT: tl.constexpr,
     STEPS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """One program sums, for COLS inputs of ROWS rows, the run of outputs that read each."""
-    SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
-    rows, inputs, outputs = _decode(sizes)
+    """One program sums, for COLS inputs of ROWS rows, the run of outputs that read each, TAPS at a
+    time. If every run is EXACTly TAPS long, one vector load covers them."""
+    SUM: tl.constexpr = _sum_type(out.dtype)
+    rows, outputs, inputs = _decode(sizes)
     program, i = _block(tl.program_id(0).to(INDEX), inputs, COLS)
     row, i = (program * ROWS + tl.arange(0, ROWS))[:, None], i[None, :]
-    if FACTOR:
-        _, o = _block(tl.program_id(0).to(INDEX), outputs, COLS * FACTOR)
-        mask = (row < rows) & (o[None, :] < outputs)
-        total = _load(_at(grad, walks, (row, o[None, :])), mask, 0.0).to(SUM).reshape(ROWS, COLS, FACTOR)
+    if EXACT:
+        o = _block(tl.program_id(0).to(INDEX), outputs, COLS * TAPS)[1][None, :]
+        total = _load(grad, walks, (row, o), (row < rows) & (o < outputs), 0.0, SUM)
+        total = total.reshape(ROWS, COLS, TAPS)
     else:
         first = tl.where(i < inputs, _first_reader(i, ratio, STEPS), outputs)
-        end = tl.where(i + 1 < inputs, _first_reader(i + 1, ratio, STEPS), outputs)
-        end = tl.minimum(end, outputs)
+        stop = tl.where(i + 1 < inputs, _first_reader(i + 1, ratio, STEPS), outputs)
+        stop = tl.minimum(stop, outputs)
         total = tl.zeros((ROWS, COLS, TAPS), SUM)
-        for tap in range(0, tl.max(end - first), TAPS):
+        for tap in range(0, tl.max(stop - first), TAPS):
             o = first[:, :, None] + tap + tl.arange(0, TAPS)[None, None, :]
-            mask = (row < rows)[:, :, None] & (o < end[:, :, None])
-            total += _load(_at(grad, walks, (row[:, :, None], o)), mask, 0.0).to(SUM)
+            mask = (row < rows)[:, :, None] & (o < stop[:, :, None])
+            total += _load(grad, walks, (row[:, :, None], o), mask, 0.0, SUM)
     _store(out + row * inputs + i, tl.sum(total, 2), (row < rows) & (i < inputs))
 
 
-def _exact_factor(inputs: int, outputs: int, ratio: float) -> int:
-    """The small power of two by which each input repeats, or 0. float32 counts exactly to 2^24."""
-    factor = outputs // inputs
-    exact = outputs == inputs * factor <= 2**24 and ratio * factor == 1
-    return factor if exact and factor in (1, 2, 4, 8, 16) else 0
+def _upsample_backward_tile(grad: _View, inputs: int, ratio: float) -> tuple[int, ...]:
+    """(ROWS, COLS, TAPS, EXACT, warps)"""
+    rows, outputs = grad.sizes
+    run = outputs // inputs
+    exact = run in (1, 2, 4, 8, 16, 32) and ratio * run == 1 and outputs == inputs * run <= 2**24
+    if exact:  # float32 counts exactly up to 2^24
+        taps, size = run, 2048
+    else:  # lanes 8 bytes apart at most, or a warp's load would touch too many cache lines
+        taps, size = _fit(run * grad.itemsize // 12, 64), 512 if run >= 4 else 1024 if run else 2048
+    cols = _fit(inputs, size // taps // (64 if _transposed(grad) else _fit(rows, size // 128)))
+    return size // (cols * taps), cols, taps, exact, 4
 
 
-def _upsample_tile(view: _View, outputs: int, itemsize: int) -> tuple[int, ...]:
-    """(ROWS, COLS, warps)"""
-    return (16, 64, 4) if view.walks[0][0] == 1 else (1, 1024, 4)
-
-
-def _upsample_backward_tile(view: _View, inputs: int, factor: int, itemsize: int) -> tuple[int, ...]:
-    """(ROWS, COLS, TAPS, FACTOR, warps)"""
-    taps = factor or _fit(view.sizes[1] // inputs // 2, 128)
-    cols = _fit(inputs, max(1, 512 // taps))
-    return 2048 // (cols * taps), cols, taps, factor, 4
-
-
-@_plan
-def _upsample_plan(view: _View, outputs: int, ratio: float, itemsize: int) -> _Launch:
-    rows, inputs, _ = view.sizes
-    *tile, warps = _upsample_tile(view, outputs, itemsize)
-    reach = max(view.reach, rows * outputs, outputs * ratio)
-    args = (ratio, (rows, inputs, outputs), view.walks)
-    programs = _programs((1, rows * outputs) if tile[0] == 1 else (rows, outputs), tile)
-    return _Launch(_upsample, programs, warps, reach, args, tuple(tile))
-
-
-@_plan
-def _upsample_backward_plan(view: _View, inputs: int, ratio: float, itemsize: int) -> _Launch:
-    rows, outputs, _ = view.sizes
-    factor = _exact_factor(inputs, outputs, ratio)
-    *tile, warps = _upsample_backward_tile(view, inputs, factor, itemsize)
+def upsample_nearest1d_backward(grad: _View, inputs: int, ratio: float) -> _Launcher:
+    rows, outputs = grad.sizes
+    *tile, warps = _upsample_backward_tile(grad, inputs, ratio)
     steps = (2 * (outputs >> 21) + 2).bit_length()  # the quotient is off by under 2^-21 of itself
-    reach = max(view.reach, rows * inputs, inputs / ratio, inputs + 2**steps * ratio)
-    args = (ratio, (rows, inputs, outputs), view.walks)
-    programs = _programs((rows, inputs), tile)
+    reach = max(grad.reach, rows * inputs, (inputs + tile[1]) / ratio, inputs + 2**steps * ratio)
+    args, programs = (ratio, (*grad.sizes, inputs), grad.walks), _programs((rows, inputs), tile)
     return _Launch(_upsample_backward, programs, warps, reach, args, (*tile, steps))
-
-
-def upsample_nearest1d(out: Tensor, x: Tensor, view: _View, ratio: float) -> None:
-    _upsample_plan(view, out.size(2), ratio, x.itemsize)(out, x)
-
-
-def upsample_nearest1d_backward(out: Tensor, grad: Tensor, view: _View, ratio: float) -> None:
-    _upsample_backward_plan(view, out.size(2), ratio, grad.itemsize)(out, grad)
 
 
 # ---- slice_backward and unfold_backward ----------------------------------------------------------
@@ -532,60 +572,68 @@ def _unfold_backward(
     HOPS: tl.constexpr, OFFSETS: tl.constexpr, INNER: tl.constexpr, TAPS: tl.constexpr,
     SLICE: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """One program writes a tile of the result, each element gathering the windows that cover it.
+    """One program writes a tile of the result, each element gathering the windows that cover it,
+    TAPS at a time.
 
-    A position on the axis is seen as (hop, offset), where a hop is `leap` steps long. Neighbouring
-    offsets are neighbours in a window too, so their loads vectorise.
+    A position on the axis is seen as (hop, offset), with hops `pitch` apart. Neighbouring offsets
+    are neighbours in a window too, so their loads vectorise.
     """
-    outer, length, inner, windows, size, step, first, phase, leap, hops, taps = _decode(sizes)
+    outer, windows, inner, size, length, step, first, phase, pitch, hops, taps = _decode(sizes)
     program, i = _block(tl.program_id(0).to(INDEX), inner, INNER)
-    program, offset = _block(program, leap * step, OFFSETS)
+    program, offset = _block(program, pitch, OFFSETS)
     flat = (program * HOPS + tl.arange(0, HOPS))[:, None, None]
     o, hop, offset, i = flat // hops, flat % hops, offset[None, :, None], i[None, None, :]
-    live = (flat < outer * hops) & (i < inner)
+    position, live = hop * pitch + offset, (flat < outer * hops) & (i < inner)
     if SLICE:
-        window = hop - first
-        mask = live & (window >= 0) & (window < windows)
-        values = _load(_at(grad, walks, (o, window, i)), mask, 0)
+        mask = live & (hop >= first) & (hop < first + windows)
+        values = _load(grad, walks, (o, hop - first, i), mask, 0)
         result = tl.where(offset == phase, values, tl.zeros_like(values))
     elif TAPS == 0:  # windows do not overlap: a copy, which keeps every bit
         mask = live & (hop < windows) & (offset < size)
-        result = _load(_at(grad, walks, (o, hop, i, offset)), mask, 0)
+        result = _load(grad, walks, (o, hop, i, offset), mask, 0)
     else:
-        SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
+        SUM: tl.constexpr = _sum_type(out.dtype)
+        last = ((hop * pitch + pitch - 1) // step)[None] - tl.arange(0, TAPS)[:, None, None, None]
         total = tl.zeros((TAPS, HOPS, OFFSETS, INNER), SUM)
         for tap in range(0, taps, TAPS):
-            back = tap + 1 - leap + tl.arange(0, TAPS).to(INDEX)[:, None, None, None]
-            window, k = hop[None] * leap - back, offset[None] + back * step
+            window = last - tap
+            k = position[None] - window * step
             mask = live[None] & (window >= 0) & (window < windows) & (k >= 0) & (k < size)
-            total += _load(_at(grad, walks, (o[None], window, i[None], k)), mask, 0.0).to(SUM)
+            total += _load(grad, walks, (o[None], window, i[None], k), mask, 0.0, SUM)
         result = tl.sum(total, 0)
-    position = hop * (leap * step) + offset
-    mask = live & (offset < leap * step) & (position < length)
+    mask = live & (offset < pitch) & (position < length)
     _store(out + (o * length + position) * inner + i, result, mask)
 
 
-def _unfold_tile(view: _View, length: int, step: int, itemsize: int) -> tuple[int, ...]:
-    """(HOPS, OFFSETS, INNER, TAPS, leap, warps)"""
-    _, _, inner, size = view.sizes
-    taps = 0 if size <= step else _fit(cdiv(size, step), 2)
-    width = _fit(inner, 64)
-    offsets = _fit(step, 1024 // width)
-    return 1024 // (width * offsets), offsets, width, taps, 1, 4
+def _unfold_tile(grad: _View, length: int, step: int) -> tuple[int, ...]:
+    """(HOPS, OFFSETS, INNER, TAPS, pitch, warps)"""
+    outer, _, inner, size = grad.sizes
+    overlap, pitch = _cdiv(size, step), step
+    if inner > 1 and grad.walks[2][0] > 1:  # a transpose: the tile is wide on both sides
+        if overlap > 1 or size > 1:
+            offsets, width = _fit(step, 32), _fit(inner, 64)
+            taps = _fit(overlap, 8) if overlap > 1 else 0
+            return max(1, 1024 // (offsets * width)), offsets, width, taps, step, 4
+        return 64, _fit(step, 2), _fit(inner, 64), 0, step, 8
+    tile, taps = 1024, int(overlap > 1)
+    if inner == 1 and overlap > 1:
+        if size >= 32 > step:  # lanes run along a long window rather than across windows
+            pitch = step * max(1, min(32, size // 2) // step)
+        elif step % 8 and 4 * step < 3 * _fit(step):  # neither vectorised nor filling its lanes
+            pitch = 1
+        if overlap > 8:
+            tile, taps = (32, 32) if outer * length < 2**19 else (1024, 4)
+    width = _fit(inner, tile)
+    offsets = _fit(pitch, tile // width)
+    return tile // (width * offsets), offsets, width, taps, pitch, 4
 
 
-@_plan
-def _unfold_plan(view: _View, length: int, start: int, step: int, itemsize: int) -> _Launch:
-    outer, windows, inner, size = view.sizes
-    *tile, leap, warps = _unfold_tile(view, length, step, itemsize)
-    hops, taps = cdiv(length, leap * step), leap - 1 + cdiv(size, step)
-    sizes = (outer, length, inner, windows, size, step, *divmod(start, step), leap, hops, taps)
-    programs = _programs((outer * hops, leap * step, inner), tile)
-    reach = max(view.reach, outer * length * inner, (hops + taps + tile[3]) * leap * step)
-    return _Launch(_unfold_backward, programs, warps, reach, (sizes, view.walks), (*tile, size == 1))
-
-
-def unfold_backward(
-    out: Tensor, grad: Tensor, view: _View, length: int, start: int, step: int
-) -> None:
-    _unfold_plan(view, length, start, step, grad.itemsize)(out, grad)
+def unfold_backward(grad: _View, length: int, start: int, step: int) -> _Launcher:
+    outer, _, inner, size = grad.sizes
+    *tile, pitch, warps = _unfold_tile(grad, length, step)
+    hops, taps = _cdiv(length, pitch), (pitch - 1) // step + _cdiv(size, step)
+    sizes = (*grad.sizes, length, step, *divmod(start, step), pitch, hops, taps)
+    programs = _programs((outer * hops, pitch, inner), tile)
+    reach = max(grad.reach, outer * length * inner, hops * pitch + (taps + tile[3]) * step)
+    args = (sizes, grad.walks)
+    return _Launch(_unfold_backward, programs, warps, reach, args, (*tile, size == 1))

@@ -1,0 +1,57 @@
+"""Cases that we did not write: the installed torch's own OpInfo samples, under the switch."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import gemskit
+from test_gemskit import DEVICE, served_by
+
+pytest.importorskip("expecttest", reason="torch's OpInfo database imports it")
+
+NAMES = ["softmax", "addmv", "mv", "slice", "narrow", "unfold", "nn.functional.upsample_nearest"]
+NAMES += ["_softmax_backward_data", "nn.functional.interpolate.nearest"]
+
+
+@pytest.fixture(scope="module")
+def database():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {info.full_name: info for info in op_db}
+
+
+def forward_and_backward(info, sample):
+    result = info(sample.input, *sample.args, **sample.kwargs)
+    if not result.requires_grad:
+        return [result]
+    leaves = [x for x in (sample.input, *sample.args) if torch.is_tensor(x) and x.requires_grad]
+    grad = torch.arange(result.numel(), device=DEVICE).cos().view(result.shape).to(result.dtype)
+    return [result, *torch.autograd.grad(result, leaves, grad, allow_unused=True)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", [*NAMES, "softmax.with_dtype"])
+def test_samples(database, name, dtype):
+    with served_by("nvidia") as paths:
+        torch.use_deterministic_algorithms(False)
+        for sample in database[name].sample_inputs(DEVICE, dtype, requires_grad=True):
+            expected = forward_and_backward(database[name], sample)
+            with gemskit.use_gems():
+                result = forward_and_backward(database[name], sample)
+            assert_close(result, expected)
+    assert paths
+
+
+def test_error_inputs(database):
+    errors = [
+        (info, error)
+        for info in map(database.get, NAMES)
+        if info.error_inputs_func
+        for error in info.error_inputs(DEVICE)
+    ]
+    assert errors
+    with served_by("nvidia"), gemskit.use_gems():
+        for info, error in errors:
+            sample = error.sample_input
+            with pytest.raises(error.error_type, match=error.error_regex):
+                info(sample.input, *sample.args, **sample.kwargs)
