@@ -172,10 +172,12 @@ def _detect(device_type: str) -> str:
         raise RuntimeError(f"{cause}. Set TRITON_CACHE_DIR to a writable folder") from cause
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         raise RuntimeError("Triton needs a C compiler. Install gcc, or set CC to one")
-    target = driver.active.get_current_target().backend
-    if target != "xpu" and importlib.util.find_spec("torch_xmlir"):
-        raise RuntimeError(f"Kunlunxin's torch has a Triton for {target}. Install Kunlunxin's")
-    return {"cuda": "nvidia", "xpu": "kunlunxin"}.get(target, "aten")
+    target = driver.active.get_current_target()
+    if target.backend == "xpu" and isinstance(target.arch, int):  # Intel's arch is a dict
+        return "kunlunxin"
+    if "torch_xmlir" in sys.modules or importlib.util.find_spec("torch_xmlir"):
+        raise RuntimeError(f"Triton targets {target.backend}. Install Kunlunxin's Triton")
+    return "nvidia" if target.backend == "cuda" else "aten"
 
 
 @functools.cache

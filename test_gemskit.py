@@ -38,7 +38,7 @@ FLOATS = {
     "spacemit": [float16, float32],
 }
 FILES = [file for file in FLOATS if Path(gemskit.__file__).with_name(f"kernels_{file}.py").exists()]
-if not INTERPRETED and (chip := gemskit._detect(DEVICE)) != "nvidia":
+if not INTERPRETED and (chip := gemskit._detect(DEVICE)) in ("kunlunxin", "spacemit"):
     FILES = [chip]  # an NVIDIA GPU can run every file, but a vendor's chip only its own
 each_file = pytest.mark.parametrize("file", FILES)
 nvidia = pytest.mark.skipif("nvidia" not in FILES, reason="tests kernels_nvidia.py")
@@ -54,7 +54,13 @@ settings.register_profile("fuzz", SEEDED, max_examples=700, derandomize=False)
 def for_all(strategy, check):
     """Settings are read now, because pytest may load the profile after it has imported this."""
     profile = settings() if settings.get_current_profile_name() == "fuzz" else SEEDED
-    profile(given(case=strategy)(lambda case: check(case)))()
+
+    @profile
+    @given(strategy)
+    def holds(case):
+        check(case)
+
+    holds()
 
 
 # ---- Watching the kernels ------------------------------------------------------------------------
@@ -86,19 +92,20 @@ def inside_storage(tensors):
     spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in (x.untyped_storage() for x in tensors)]
     out, written = tensors[0], []
 
-    def guarded(method, mask_at):
+    def guarded(name, mask_at):
+        method = getattr(InterpreterBuilder, name)
+
         def access(builder, pointers, *args, **kwargs):
             addresses = pointers.data[args[mask_at].data.astype(bool)]
             inside = sum((low <= addresses) & (addresses < high) for low, high in spans)
-            assert inside.all(), f"{method.__name__} outside every tensor's storage"
+            assert inside.all(), f"{name} outside every tensor's storage"
             written.extend([addresses] * mask_at)
             return method(builder, pointers, *args, **kwargs)
 
-        return mock.patch.object(InterpreterBuilder, method.__name__, access)
+        return mock.patch.object(InterpreterBuilder, name, access)
 
-    with guarded(InterpreterBuilder.create_masked_load, 0):
-        with guarded(InterpreterBuilder.create_masked_store, 1):
-            yield
+    with guarded("create_masked_load", 0), guarded("create_masked_store", 1):
+        yield
     wanted = (out.data_ptr() + out.itemsize * numpy.arange(out.numel())).astype(numpy.uint64)
     assert numpy.isin(wanted, numpy.concatenate(written)).all(), "an element was never written"
 

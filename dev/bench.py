@@ -50,7 +50,8 @@ def table(rows: Sequence[Row]) -> None:
 
 def progress(items: Sequence[Any], label: str) -> Iterator[Any]:
     for done, item in enumerate(items):
-        print(f"\r{label} {done + 1}/{len(items)}", end="", file=sys.stderr, flush=True)
+        if sys.stderr.isatty() or done % 50 == 0:
+            print(f"\r{label} {done + 1}/{len(items)}", end="", file=sys.stderr, flush=True)
         yield item
     print(file=sys.stderr)
 

@@ -91,15 +91,13 @@ def test_other_threads_and_inference_mode(paths):
     assert len(paths) == 2
 
 
-def test_nesting_and_exceptions():
+def test_nesting_and_exceptions(paths):
     def on():
-        tables = {
-            "softmax": torch._C._dispatch_dump("aten::_softmax"),
-            "addmv": torch._C._dispatch_dump("aten::addmv_"),
-        }
-        return [name for name, table in tables.items() if "(inactive)" in table]
+        paths.clear()
+        gemskit._memo.cache_clear()
+        matrix().softmax(1) @ matrix()[0]
+        return [path.split("_")[0] for path in paths]
 
-    before = on()
     with gemskit.use_gems("softmax"):
         with pytest.raises(KeyError), gemskit.use_gems():
             assert on() == ["softmax", "addmv"]
@@ -109,7 +107,7 @@ def test_nesting_and_exceptions():
             gemskit.disable()
             assert on() == []
         assert on() == ["softmax"]
-    assert on() == before == []
+    assert on() == []
     gemskit.enable()
     gemskit.enable()
     gemskit.disable()

@@ -41,8 +41,8 @@ CALLS = {
         lambda x: aten.slice_backward(x, (x.size(0), 2 * x.size(1)), 1, 1, 2**62, 2),
     ),
     "unfold_backward": (
-        lambda x: gemskit.unfold_backward(x, [x.size(0) - 1 + x.size(1)], 0, x.size(1), 1),
-        lambda x: aten.unfold_backward(x, [x.size(0) - 1 + x.size(1)], 0, x.size(1), 1),
+        lambda x: gemskit.unfold_backward(x[:, :3], [x.size(0) + 2], 0, 3, 1),
+        lambda x: aten.unfold_backward(x[:, :3], [x.size(0) + 2], 0, 3, 1),
     ),
 }
 each_op = pytest.mark.parametrize("ours, theirs", CALLS.values(), ids=CALLS)
@@ -61,9 +61,13 @@ def matrix(rows=5, cols=8, **options):
     return torch.randn(rows, cols, device=DEVICE, **options)
 
 
+def weighted(result):
+    return (result.flatten() * torch.arange(result.numel(), device=DEVICE).cos()).sum()
+
+
 def with_gradient(function, x):
     result = function(x)
-    return result, *torch.autograd.grad(result.sin().sum(), x)
+    return result, *torch.autograd.grad(weighted(result), x)
 
 
 @each_op
@@ -79,11 +83,11 @@ def test_compile(ours, theirs, dynamic, paths):
 
 def test_inductor_runs_the_kernels_forward_and_backward(paths):
     def total(side):
-        return lambda x: sum(pair[side](x).square().sum() for pair in CALLS.values())
+        return lambda x: sum(weighted(pair[side](x)) for pair in CALLS.values())
 
     x = matrix(requires_grad=True)
     result = with_gradient(torch.compile(total(0), fullgraph=True), x)
-    assert_close(result, with_gradient(total(1), x), rtol=1e-3, atol=1e-3)
+    assert_close(result, with_gradient(total(1), x), rtol=1e-5, atol=1e-4)
     assert len(paths) > len(CALLS)
 
 
@@ -149,7 +153,7 @@ def test_checkpoint_in_deterministic_mode(ours, theirs, reentrant, paths):
     x = matrix(requires_grad=True)
     expected = with_gradient(theirs, x)[1]
     torch.use_deterministic_algorithms(True)
-    checkpoint(ours, x, use_reentrant=reentrant).sin().sum().backward()
+    weighted(checkpoint(ours, x, use_reentrant=reentrant)).backward()
     assert_close(x.grad, expected)
     assert paths
 
@@ -286,5 +290,5 @@ def test_public_launch_interface_and_unaligned_pointers(ours, theirs):
 def test_the_storage_watch_catches_a_stray_access():
     x = matrix(4, 8)
     view = gemskit._view(matrix(5, 8), 1, 2)
-    with pytest.raises(Exception, match="outside every tensor's storage"):
+    with pytest.raises(Exception, match="outside every tensor"):
         gemskit._load("nvidia").softmax(view)(torch.empty(5, 8), x)

@@ -1,0 +1,130 @@
+"""The files work wherever they are put. Each test is a fresh process outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from test_gemskit import DEVICE
+
+ROOT = Path(__file__).parent.parent
+PRELUDE = f"import importlib, sys, torch\nx = torch.randn(3, 5, device='{DEVICE}')\n"
+
+
+def copy(folder, *kernel_files):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("gemskit.py", *(f"kernels_{file}.py" for file in kernel_files)):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def python(folder, *args, status=0, **variables):
+    """A variable set to None is removed."""
+    merged = {name: value for name, value in (os.environ | variables).items() if value is not None}
+    command = [sys.executable, *map(str, args)]
+    done = subprocess.run(command, cwd=folder, env=merged, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout[-2000:] + done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("file", ["nvidia", "kunlunxin", "spacemit"])
+def test_self_check_with_one_kernel_file_alone(tmp_path, file):
+    forced = {"GEMSKIT_BACKEND": None if file == "nvidia" else file, "TRITON_INTERPRET": None}
+    output = python(copy(tmp_path, file), "-m", "gemskit", **forced)
+    assert f"served by kernels_{file}.py" in output and output.count("  ok") == 14
+    assert ("interpreter" in output) == (DEVICE == "cpu") and "Warning" not in output
+
+
+def test_self_check_fails_on_a_wrong_or_missing_kernel(tmp_path):
+    assert "Copy it" in python(copy(tmp_path), "-m", "gemskit", status=1)
+    kernels = copy(tmp_path, "nvidia") / "kernels_nvidia.py"
+    kernels.write_text(kernels.read_text().replace("(grads - dot)", "grads"))
+    assert re.search("softmax_backward .*MISMATCH", python(tmp_path, "-m", "gemskit", status=1))
+
+
+def test_the_tests_travel_into_a_sub_package(tmp_path):
+    folder = copy(tmp_path / "app" / "ops", "nvidia")
+    shutil.copy(ROOT / "test_gemskit.py", folder)
+    for package in (folder, folder.parent):
+        (package / "__init__.py").touch()
+    selection = "matches_aten and addmv and float32"
+    assert "1 passed" in python(tmp_path, "-m", "pytest", folder / "test_gemskit.py", "-k", selection)
+
+
+def test_import_needs_only_torch_and_a_plain_cpu_gets_aten(tmp_path):
+    script = """
+import sys, torch
+before = set(sys.modules)
+import gemskit
+assert not [m for m in set(sys.modules) - before if m.startswith(("triton", "torch._dynamo"))]
+assert not torch.cuda.is_initialized()
+sys.modules["triton"] = None
+x = torch.randn(3, 5)
+assert gemskit.backend(x) == "aten" and torch.equal(gemskit.softmax(x), x.softmax(-1))
+with gemskit.use_gems():
+    x.softmax(0)
+"""
+    assert not python(copy(tmp_path), "-c", script, TRITON_INTERPRET=None)
+
+
+def test_two_copies_a_reload_and_a_namesake(tmp_path):
+    copy(tmp_path / "first", "nvidia")
+    kernels = copy(tmp_path / "second", "nvidia") / "kernels_nvidia.py"
+    kernels.write_text(kernels.read_text().replace("values * (1 / tl.sum", "values * (2 / tl.sum"))
+    (tmp_path / "kernels_nvidia.py").write_text("STRANGER = True")
+    script = """
+import kernels_nvidia
+from first import gemskit as first
+from second import gemskit as second
+
+def total(softmax):
+    return round(softmax(x, -1)[0].sum().item())
+
+def compiled(copy):
+    return torch.compile(lambda x, dim: copy.softmax(x, dim), fullgraph=True, backend="aot_eager")
+
+assert [total(compiled(copy)) for copy in (first, second)] == [1, 2]  # the very first calls
+assert [total(copy.softmax) for copy in (first, second)] == [1, 2]
+assert sys.modules["kernels_nvidia"].STRANGER
+
+first.enable(), second.enable()
+first.disable()
+assert total(torch.softmax) == 2 and (x.cfloat() @ x[0].cfloat()).shape == (3,)
+importlib.reload(second)
+assert [total(f) for f in (torch.softmax, second.softmax, compiled(second))] == [1, 2, 2]
+with second.use_gems():
+    assert total(torch.softmax) == 2
+"""
+    python(tmp_path, "-c", PRELUDE + script)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_install(tmp_path, source):
+    project = copy(tmp_path / "project", "nvidia", "kunlunxin", "spacemit")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, project)
+    pip = ["-m", "pip", "--quiet"]
+    if source == "wheel":
+        python(tmp_path, *pip, "wheel", "--no-deps", project)
+        [target] = tmp_path.glob("gemskit-*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            subprocess.run(["git", *step], cwd=project, check=True, capture_output=True)
+        target = f"git+{project.as_uri()}"
+    python(tmp_path, *pip, "install", "--no-deps", "--target", "site", target)
+    assert len(list((tmp_path / "site").glob("*.py"))) == 4
+    assert "passed" in python(tmp_path, "-m", "gemskit", PYTHONPATH=str(tmp_path / "site"))
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name)
+def test_a_pages_examples_run_and_its_links_lead_somewhere(tmp_path, page):
+    text = page.read_text()
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    if examples := re.findall(r"(?s)```python\n(.*?)```", text):
+        python(copy(tmp_path, "nvidia"), "-c", "\n".join(examples))

@@ -1,0 +1,210 @@
+"""What can be shown without the chips: the vendors' rules hold in the compiled IR, and the
+properties hold in an interpreter that misbehaves as their compilers are reported to."""
+
+import contextlib
+import functools
+import json
+import math
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy
+import pytest
+import torch
+import triton
+from triton.runtime import interpreter
+
+from test_gemskit import DEVICE, INTERPRETED, OPS, PATHS, Case, cases, check, for_all, unfold
+
+VENDORS = ["kunlunxin", "spacemit"]
+modern = pytest.mark.skipif(triton.__version__.startswith("3.0"), reason="needs Triton 3.6")
+
+
+@functools.cache
+def offline(what):
+    command = [sys.executable, Path(__file__).with_name("offline.py"), what]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+# ---- The rules, each a predicate on one launch ---------------------------------------------------
+
+
+def shapes(text):
+    return [list(map(int, dims.split("x"))) for dims in re.findall(r"tensor<([\dx]+)x", text)]
+
+
+def accesses(launch, kind):
+    """The operands and the shape of each tt.load or tt.store of a tile."""
+    found = re.findall(rf"tt\.{kind} (%[^:{{]*).*: (tensor<\S+)", launch["ttir"])
+    return [(operands.strip().split(", "), shapes(tile)[0]) for operands, tile in found]
+
+
+def reductions(launch):
+    """The shape and the axis of each."""
+    found = re.findall(r'(?s)"tt.reduce".*?axis = (\d).*?\}\) : \((tensor<\S+)', launch["ttir"])
+    return [(shapes(tile)[0], int(axis)) for axis, tile in found]
+
+
+def only_blocks(launch, access):
+    """Whether each access that matches goes through a scalar base plus a unit-stride range."""
+    for found in re.finditer(access, launch["ttir"]):
+        made = dict(re.findall(r"(%\S+) = (.*)", launch["ttir"][: found.start()]))
+        parts = re.match(r"tt.addptr (%\S+), (%\S+)", made[found[1]])
+        if not (parts and "tt.splat" in made[parts[1]] and "tt.make_range" in made[parts[2]]):
+            return False
+    return True
+
+
+def lacks(pattern):
+    return lambda launch: not re.search(pattern, launch["ttir"])
+
+
+SHARED = {
+    "atomic": lacks(r"tt\.atomic"),
+    "while": lacks(r"scf\.while"),
+    "libdevice": lacks(r"tt\.extern_elementwise"),
+}
+RULES = {
+    "kunlunxin": SHARED
+    | {
+        "exp2": lacks(r"math\.exp2"),
+        "axis 0": lambda k: all(len(shape) == 1 for shape in shapes(k["ttir"])),
+        "large": lambda k: all(math.prod(shape) <= 1024 for shape in shapes(k["ttir"])),
+        "other": lambda k: all(len(operands) < 3 for operands, _ in accesses(k, "load")),
+        "masked gather": lambda k: only_blocks(k, r"tt\.load (%\S+),"),
+        "scatter": lambda k: only_blocks(k, r"tt\.store (%\S+),")
+        and all(len(operands) == 3 for operands, _ in accesses(k, "store")),
+        "grid": lambda k: len(k["grid"]) == 1 and k["grid"][0] <= max(192, k["elements"] / 4096),
+    },
+    "spacemit": SHARED
+    | {
+        "large": lambda k: all(math.prod(shape) <= 8192 for shape in shapes(k["ttir"])),
+        "narrow": lambda k: all(shape[axis] >= 64 for shape, axis in reductions(k) if max(shape) > 1)
+        and all(math.prod(shape) >= 64 for _, shape in accesses(k, "load") + accesses(k, "store")),
+        "no other": lambda k: all(len(operands) != 2 for operands, _ in accesses(k, "load")),
+        "sign test": lacks(r"arith\.cmpi s(ge|le)"),
+        "half": lacks(r"(arith\.(add|sub|mul|div|max\w*)f|math\.\w+) .*xf16>"),
+        "grid": lambda k: math.prod(k["grid"]) <= 8,
+    },
+}
+
+
+def broken(vendor, launch):
+    return [rule for rule, holds in RULES[vendor].items() if not holds(launch)]
+
+
+@pytest.mark.parametrize("vendor", ["kunlunxin", pytest.param("spacemit", marks=modern)])
+def test_every_kernel_compiles_and_keeps_its_vendors_rules(vendor):
+    source = Path(__file__).parent.with_name(f"kernels_{vendor}.py").read_text()
+    assert {launch["name"] for launch in offline(vendor)} == set(re.findall(r"def (\w+)\(\s*out,", source))
+    for launch in offline(vendor):
+        assert accesses(launch, "store"), "the IR is not read as it should be"
+        assert (launch["name"], broken(vendor, launch)) == (launch["name"], [])
+        assert not re.search(r"tt\.gather|make_tensor_ptr|f64|scf\.if", launch["ttir"])
+
+
+@pytest.mark.parametrize("vendor, rule", [(vendor, rule) for vendor in RULES for rule in RULES[vendor]])
+def test_each_rule_catches_a_kernel_that_breaks_it(vendor, rule):
+    assert broken(vendor, offline("faulty")["none"]) == []
+    assert rule in broken(vendor, offline("faulty")[rule])
+
+
+@modern
+def test_nvidia_kernels_compile_and_main_paths_move_16_bytes_at_a_time():
+    launches = {launch.get("workload"): launch["ptx"] for launch in offline("nvidia")}
+    del launches[None]
+    assert len(launches) == 9
+    for workload, ptx in launches.items():
+        assert workload == "upsample_nearest1d x2" or re.search(r"ld\.global\S*\.v4", ptx), workload
+        assert workload == "addmv tall" or re.search(r"st\.global\S*\.v4", ptx), workload
+    assert all(map(SHARED["atomic"], offline("nvidia")))
+
+
+@modern
+def test_lengths_1_to_2048_share_few_compiles():
+    for name, count in offline("variants").items():
+        assert 0 < count <= (4 if name.startswith("spacemit") else 40), name
+
+
+# ---- An interpreter that misbehaves --------------------------------------------------------------
+
+Builder = interpreter.InterpreterBuilder
+
+
+def garbage_in_masked_lanes():
+    load = Builder.create_masked_load
+
+    def faulty(builder, pointers, mask, *args, **kwargs):
+        assert mask.data.flat[0], "what follows a load whose first lane is off would be skipped"
+        values = load(builder, pointers, mask, *args, **kwargs)
+        values.data[~mask.data.astype(bool)] = numpy.nan if values.data.dtype.kind == "f" else 32704
+        return values
+
+    return mock.patch.object(Builder, "create_masked_load", faulty)
+
+
+def sums_stop_at_8192_lanes():
+    total = interpreter.ReduceOps.sum
+
+    def faulty(reduction, values):
+        if reduction.axis is not None:
+            numpy.moveaxis(values.handle.data, reduction.axis, 0)[8192:] = 0
+        return total(reduction, values)
+
+    return mock.patch.object(interpreter.ReduceOps, "sum", faulty)
+
+
+def no_index_is_negative():
+    compare = Builder.create_icmpSGE
+
+    def faulty(builder, left, right):
+        result = compare(builder, left, right)
+        return result if right.data.any() else compare(builder, right, right)
+
+    return mock.patch.object(Builder, "create_icmpSGE", faulty)
+
+
+def large_grids_are_dropped():
+    run = interpreter.GridExecutor.__call__
+
+    def faulty(executor, *args, **kwargs):
+        return run(executor, *args, **kwargs) if math.prod(executor.grid) <= 512 else None
+
+    return mock.patch.object(interpreter.GridExecutor, "__call__", faulty)
+
+
+TRAPS = {  # and a call on which each trips the NVIDIA file, which does not guard against it
+    garbage_in_masked_lanes: Case("softmax", [[3, 5]], {"dim": 1}),
+    sums_stop_at_8192_lanes: Case("softmax", [[16384]], {"dim": 0}),
+    no_index_is_negative: unfold([3, 9], 1, 3, 1),
+    large_grids_are_dropped: Case("softmax", [[513, 1024]], {"dim": 1}),
+}
+interpreted = pytest.mark.skipif(not INTERPRETED or DEVICE != "cpu", reason="needs the interpreter")
+
+
+@interpreted
+@modern
+@pytest.mark.parametrize("trap", TRAPS)
+def test_each_trap_bites(trap):
+    with trap(), pytest.raises((AssertionError, ValueError, triton.runtime.errors.InterpreterError)):
+        check(TRAPS[trap], "nvidia")
+
+
+@interpreted
+@modern
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("vendor", VENDORS)
+def test_properties_hold_in_a_misbehaving_interpreter(vendor, op):
+    with contextlib.ExitStack() as stack:
+        for trap in TRAPS:
+            if vendor == "kunlunxin" or trap is not garbage_in_masked_lanes:  # SpacemiT fills them
+                stack.enter_context(trap())
+        for_all(cases(op, torch.float32, vendor), lambda case: check(case, vendor))
+        for _, case in PATHS:
+            if case.op == op and case.dtype == torch.float32:
+                check(case, vendor)
