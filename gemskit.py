@@ -234,7 +234,7 @@ class _Plan(NamedTuple):
             tensors = (tensors[0].expand(self.broadcast), *tensors[1:])
         if out is None:
             out = tensors[0].new_empty(size=self.shape, dtype=self.dtype)
-        if (device := out.get_device()) < 0 or device == torch.cuda.current_device():
+        if (device := out.get_device()) < 0 or device == torch._C._cuda_getDevice():
             self.launch(out, *tensors)
         else:
             with torch.cuda.device(device):
@@ -323,7 +323,8 @@ class _Op:
         layout: list[Any] = [self]
         for tensor in args[: self.count]:
             layout += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-        options = [tuple(arg) if type(arg) is list else arg for arg in args[self.count :]]
+        if list in map(type, options := args[self.count :]):
+            options = tuple(tuple(arg) if type(arg) is list else arg for arg in options)
         try:
             memo = _memo(tuple(layout), *options)
         except TypeError:  # unhashable: `check` says what is wrong with it

@@ -32,17 +32,16 @@ _RAW_LAUNCH = _VERSION == (3, 6)  # a private interface, so only where it has be
 _MIRROR = tl.constexpr(_VERSION == (3, 6))
 
 
-def _encode(value: Any) -> Any:
-    """Double every integer, for _decode to halve.
+def _encode(value: Any, constants: tuple[int, ...]) -> Any:
+    """Double every integer, for _decode to halve, and compile the `constants` into the kernel.
 
     Triton vectorises only by what it knows at compile time, and of an integer it learns only
-    whether 16 divides it. Doubling makes that 8, enough for 16 bytes of a half type. The divisors
-    of 8 become constants.
+    whether 16 divides it. Doubling makes that 8, which is enough for 16 bytes of a half type.
     """
     if isinstance(value, tuple):
-        return tuple(map(_encode, value))
+        return tuple(_encode(item, constants) for item in value)
     if isinstance(value, int):
-        return tl.constexpr(2 * value) if value in (0, 1, 2, 4) else 2 * value
+        return tl.constexpr(2 * value) if value in constants else 2 * value
     return value
 
 
@@ -55,27 +54,29 @@ class _Launch:
     """A kernel with every argument but its pointers. Repeat calls skip Triton's own look-up."""
 
     def __init__(
-        self, kernel: Any, programs: int, warps: int, reach: float, args: tuple, tile: Any
-    ) -> None:
-        self.kernel, self.grid, self.warps = kernel, (programs, 1, 1), warps
-        self.args = (*_encode(args), *tile, tl.int32 if reach < _INT32_REACH else tl.int64)
+        self, kernel: Any, programs: int, warps: int, reach: float, args: tuple, tile: Any,
+        constants: tuple[int, ...] = (),
+    ) -> None:  # fmt: skip
+        self.kernel, self.programs, self.warps = kernel, programs, warps
+        index = tl.int32 if reach < _INT32_REACH else tl.int64
+        self.args = (*_encode(args, (0, 1, 2, 4, *constants)), *tile, index)
         self.compiled: Any = None  # for 16-byte aligned pointers; the interpreter leaves it None
 
     def __call__(self, *tensors: Tensor) -> None:
-        pointers = [tensor.data_ptr() for tensor in tensors]
+        pointers = list(map(Tensor.data_ptr, tensors))
         aligned, compiled = math.gcd(16, *pointers) == 16, self.compiled
         if compiled is None or not aligned:
             options = {"num_warps": self.warps, "enable_fp_fusion": True}
-            compiled = self.kernel[self.grid](*tensors, *self.args, **options)
+            compiled = self.kernel[self.programs, 1, 1](*tensors, *self.args, **options)
             self.compiled = compiled if aligned else self.compiled
         elif _RAW_LAUNCH:
-            stream = triton.runtime.driver.active.get_current_stream(tensors[0].get_device())
+            stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device())
             compiled.run.launch(
-                *self.grid, stream, compiled.function, False, False, None, None,
+                self.programs, 1, 1, stream, compiled.function, False, False, None, None,
                 compiled.packed_metadata, None, None, None, *pointers, *self.args,
             )  # fmt: skip
         else:
-            compiled[self.grid](*tensors, *self.args)
+            compiled[self.programs, 1, 1](*tensors, *self.args)
 
 
 @triton.jit
@@ -163,6 +164,7 @@ def _multiprocessors() -> int:
 
 _RESIDENT = 16384  # elements that a program holds while a second still fits beside it
 _SPAN = 32768  # elements in one part of a split row: about a third of L2 over all running parts
+_FEW = 2**21  # elements up to which latency counts for more than traffic
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _PATIENCE = 64  # polls for each tile of a part, before a program scans a late part itself
 
@@ -316,6 +318,29 @@ def _softmax_split(
         _finish(out, grad, x, out_walks, grad_walks, x_walks, (o, a, i), mask, top, total)
 
 
+@triton.jit
+def _softmax_twice(
+    out, board, x, sizes, walks,
+    AXIS: tl.constexpr, PARTS: tl.constexpr, WRITE: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """For a few long rows, as in sampling, two launches are quicker than a wait. In the first, one
+    program posts the totals of AXIS elements; in the second it merges its row's and writes them."""
+    length, parts = _decode(sizes)
+    program = tl.program_id(0).to(INDEX)
+    o, a = _block(program, length, AXIS)
+    values = _load(x, walks, (o, a), a < length, -float("inf"), board.dtype.element_ty)
+    if WRITE:
+        part = tl.arange(0, PARTS)
+        tops = tl.load(board + 2 * (o * parts + part), part < parts, -float("inf"))
+        totals = tl.load(board + 2 * (o * parts + part) + 1, part < parts, 0.0)
+        top, total = _merge(tops, totals, True)
+        _store(out + o * length + a, _exp(values - top, out) * (1 / total), a < length)
+    else:
+        top = tl.max(values)
+        tl.store(board + 2 * program, top)
+        tl.store(board + 2 * program + 1, tl.sum(_exp_below(values, top)))
+
+
 def _resident_tile(length: int, inner: int, itemsize: int, along_axis: bool) -> tuple | None:
     """(OUTER, CHUNKS, AXIS, INNER, warps), or None if rows are too long."""
     axis, scalar = _fit(length), along_axis and length % 8 != 0 and length not in (1, 2, 4)
@@ -327,28 +352,45 @@ def _resident_tile(length: int, inner: int, itemsize: int, along_axis: bool) -> 
     if inner > 1:
         lanes, size = min(axis, 16) if scalar else axis, max(axis * width, 1024)
         return size // (axis * width), axis // lanes, lanes, width, size // 1024
-    if scalar and axis <= 512:  # few lanes to a row, since each doubling costs two more shuffles
-        lanes, warps = _fit(length // 3 + 1, 16 if 64 < length < 96 else 32), _fit(axis // 32 - 1, 4)
+    if scalar and 4 * itemsize < length <= 512:  # each doubling of a row's lanes costs two shuffles
+        lanes, warps = _fit(length // 3 + 1, 16 if 64 < length < 96 else 32), _fit(axis // 64, 4)
         return 512 * warps // axis, axis // lanes, lanes, 1, warps
-    return max(1, 4096 // itemsize // axis), 1, axis, 1, max(4, min(axis // 1024, 16))
+    size = max(axis, 2048 if scalar else 4096 // itemsize)
+    return size // axis, 1, axis, 1, max(4, min(axis // 1024, 16))
 
 
-def _split_tile(outer: int, length: int, inner: int, itemsize: int) -> tuple[int, ...]:
-    """(CHUNKS, AXIS, INNER, warps, span)"""
-    width = _fit(inner, 32)
+def _split_tile(outer: int, length: int, inner: int, itemsize: int, lean: bool) -> tuple[int, ...]:
+    """(CHUNKS, AXIS, INNER, warps, span). A `lean` tile leaves registers for other work."""
+    width, slots, size = _fit(inner, 32), 2048, _SPAN // 2 if inner > 1 else _SPAN
+    if length > _RESIDENT and inner > 1:  # too long to stay in L2, so read wide runs from memory
+        width, slots = _fit(min(inner, math.isqrt(64 * inner)), 256), 8192
     # Smaller parts where there is too little work to give each multiprocessor two large ones.
-    size = min(max(outer * length * inner // (2 * _multiprocessors()), _SPAN // 8), _SPAN)
+    size = min(size, max(outer * length * inner // (2 * _multiprocessors()), _SPAN // 8))
     # A row's parts wait for each other, so all must be able to run at once.
-    parts = min(_cdiv(length * width, size), _multiprocessors(), 2048 // width)
+    parts = min(_cdiv(length * width, size), _multiprocessors(), slots // width)
     span = _cdiv(length, 64 * parts) * 64
-    warps = _fit(span * width // 4096 + 1, 8) if span * width > 8192 else 4
-    lanes = 512 * warps // itemsize // width
-    return _fit(span // lanes, min(4 * itemsize, 16)), lanes, width, warps, span
+    tile = max(1024, _fit(span * width // 3, _SPAN // 2))  # two or three steps to a part
+    warps = tile // (1024 if tile <= 4096 or lean else 2048)
+    lanes = max(1, 512 * warps // itemsize // width)  # 16 bytes for each thread
+    return tile // (lanes * width), lanes, width, warps, span
 
 
 def softmax(x: _View) -> _Launcher:
-    launch = softmax_backward(None, x)
-    return lambda out, x: launch(out, x, x)
+    outer, length, inner = x.sizes
+    if inner > 1 or _transposed(x) or not _RESIDENT < length <= 2**19 or outer * length > _FEW:
+        launch = softmax_backward(None, x)
+        return lambda out, x: launch(out, x, x)
+
+    parts = _cdiv(length, 2048)
+    args = (_softmax_twice, outer * parts, 4, x.reach, ((length, parts), x.walks))
+    post, write = (_Launch(*args, (2048, 256, writes)) for writes in (False, True))
+
+    def twice(out: Tensor, x: Tensor) -> None:
+        board = out.new_empty(2 * outer * parts, dtype=torch.promote_types(out.dtype, torch.float))
+        post(board, board, x)
+        write(out, board, x)
+
+    return twice
 
 
 def softmax_backward(grad: _View | None, y: _View) -> _Launcher:
@@ -364,11 +406,12 @@ def softmax_backward(grad: _View | None, y: _View) -> _Launcher:
         programs = _programs((outer, inner), (tile[0], tile[3]))
         return _Launch(_softmax_resident, programs, warps, reach, (sizes, *walks), tile)
 
-    chunks, axis, width, warps, span = _split_tile(*sizes, y.itemsize)
-    groups = outer * _cdiv(inner, width)
     # Dense rows of odd length vectorise once their unaligned ends are peeled off.
     if peel := length % 8 != 0 and inner == 1 and set(walks) <= {dense, None}:
         walks = tuple(walk and ((1,), (1,), (0,)) for walk in walks)
+    lean = y.itemsize == 8 or bool(grad and peel)
+    chunks, axis, width, warps, span = _split_tile(*sizes, y.itemsize, lean)
+    groups = outer * _cdiv(inner, width)
     parts = _cdiv(length, span)
     # No two threads poll the same slot, or they could disagree on which part is late.
     polled = max(_fit(parts), 32 * warps // width)
@@ -396,37 +439,38 @@ def _addmv(
     SUM: tl.constexpr = _sum_type(mat.dtype)
     rows, cols, span = _decode(sizes)
     part, row = _block(tl.program_id(0).to(INDEX), rows, ROWS)
-    result = tl.zeros((ROWS,), SUM)
-    if bias_walks is not None:
-        result = tl.load(_at(bias, bias_walks, (row,)), row < rows).to(SUM)
+    CACHE: tl.constexpr = _DROP if COLS >= 32 else _NORMAL  # narrow steps share cache lines
     total = tl.zeros((ROWS, COLS), SUM)
     for start in range(part * span, tl.minimum(part * span + span, cols), COLS):
         col = start + tl.arange(0, COLS).to(INDEX)[None, :]
         mask = (row[:, None] < rows) & (col < cols)
-        terms = _load(mat, mat_walks, (row[:, None], col), mask, 0.0, SUM, _DROP)
+        terms = _load(mat, mat_walks, (row[:, None], col), mask, 0.0, SUM, CACHE)
         if vec_walks is not None:
             terms *= _load(vec, vec_walks, (col,), col < cols, 0.0, SUM, _KEEP)
         total += terms
-    result = result * tl.full((), beta, SUM) + tl.sum(total, 1) * tl.full((), alpha, SUM)
+    result = tl.sum(total, 1) * tl.full((), alpha, SUM)
+    if bias_walks is not None:
+        result += _load(bias, bias_walks, (row,), row < rows, 0.0, SUM) * tl.full((), beta, SUM)
     tl.store(out + part * rows + row, result, row < rows)
 
 
 def _addmv_tile(mat: _View) -> tuple[int, ...]:
     """(ROWS, COLS, warps, parts)"""
-    rows, cols = mat.sizes
-    warps = 4
+    (rows, cols), warps = mat.sizes, 4
     if _transposed(mat) and (rows >= 2**17 or rows % 8):  # each thread sums rows of its own
-        height = _fit(rows, 1024 if rows % 8 == 0 else 512)
+        height = _fit(rows, 512 if rows % 8 else 1024)
         width = _fit(cols, 2048 // height)
-    elif _transposed(mat):
+    elif _transposed(mat):  # 256 bytes of each column
         height = _fit(rows, 256 // mat.itemsize)
-        width = _fit(cols, 16384 // mat.itemsize // height)
-    elif cols >= 2048 and mat.walks[0][0] % 8 == 0 and cols % 8 == 0:
-        height, width, warps = 1, 2048, 8
-    else:  # at most a quarter of the lanes idle in a row's last step
-        width = _fit(cols if cols == _fit(cols) else cols // 4, 512)
-        height = _fit(rows, 4096 // width)
-    return height, width, warps, max(1, min(512 // _cdiv(rows, height), cols // (8 * width)))
+        width = _fit(cols, (8192 if mat.itemsize == 2 else 2048) // height)
+    elif cols >= 2048 and cols % 8 == 0:  # many small programs finish closest together
+        height, width, warps = 1, 1024, max(4, mat.itemsize)
+    else:  # narrow enough that a row's ragged last step wastes little
+        width = _fit(cols if cols == _fit(cols) else cols // 5, 512)
+        height = _fit(rows, 4096 // width if width >= 64 else 1024 // min(width, 8))
+    # Enough programs to fill the GPU, while their sums stay under 2% of the matrix.
+    parts = max(512, 2**21 // (height * width)) // _cdiv(rows, height)
+    return height, width, warps, max(1, min(parts, cols // max(8 * width, 128)))
 
 
 def addmv(bias: _View, mat: _View, vec: _View, beta: float, alpha: float) -> _Launcher:
@@ -549,7 +593,8 @@ def _upsample_backward_tile(grad: _View, inputs: int, ratio: float) -> tuple[int
     if exact:  # float32 counts exactly up to 2^24
         taps, size = run, 2048
     else:  # lanes 8 bytes apart at most, or a warp's load would touch too many cache lines
-        taps, size = _fit(run * grad.itemsize // 12, 64), 512 if run >= 4 else 1024 if run else 2048
+        taps, size = _fit(run * grad.itemsize // 12, 16 if run < 200 else 64), 512
+        size *= 1 if run >= 4 else 2 if run else 4  # more rows share the search for each run
     cols = _fit(inputs, size // taps // (64 if _transposed(grad) else _fit(rows, size // 128)))
     return size // (cols * taps), cols, taps, exact, 4
 
@@ -567,6 +612,12 @@ def upsample_nearest1d_backward(grad: _View, inputs: int, ratio: float) -> _Laun
 
 
 @triton.jit
+def _within(index, size):
+    """0 <= index < size in one comparison."""
+    return index.to(tl.uint32 if index.dtype == tl.int32 else tl.uint64) < size
+
+
+@triton.jit
 def _unfold_backward(
     out, grad, sizes, walks,
     HOPS: tl.constexpr, OFFSETS: tl.constexpr, INNER: tl.constexpr, TAPS: tl.constexpr,
@@ -575,17 +626,18 @@ def _unfold_backward(
     """One program writes a tile of the result, each element gathering the windows that cover it,
     TAPS at a time.
 
-    A position on the axis is seen as (hop, offset), with hops `pitch` apart. Neighbouring offsets
+    A position on the axis is seen as (hop, offset), with hops `leap` steps apart. Neighbouring offsets
     are neighbours in a window too, so their loads vectorise.
     """
-    outer, windows, inner, size, length, step, first, phase, pitch, hops, taps = _decode(sizes)
+    outer, windows, inner, size, length, step, first, phase, leap, hops, taps = _decode(sizes)
+    pitch = leap * step
     program, i = _block(tl.program_id(0).to(INDEX), inner, INNER)
     program, offset = _block(program, pitch, OFFSETS)
     flat = (program * HOPS + tl.arange(0, HOPS))[:, None, None]
     o, hop, offset, i = flat // hops, flat % hops, offset[None, :, None], i[None, None, :]
     position, live = hop * pitch + offset, (flat < outer * hops) & (i < inner)
     if SLICE:
-        mask = live & (hop >= first) & (hop < first + windows)
+        mask = live & _within(hop - first, windows)
         values = _load(grad, walks, (o, hop - first, i), mask, 0)
         result = tl.where(offset == phase, values, tl.zeros_like(values))
     elif TAPS == 0:  # windows do not overlap: a copy, which keeps every bit
@@ -593,47 +645,48 @@ def _unfold_backward(
         result = _load(grad, walks, (o, hop, i, offset), mask, 0)
     else:
         SUM: tl.constexpr = _sum_type(out.dtype)
-        last = ((hop * pitch + pitch - 1) // step)[None] - tl.arange(0, TAPS)[:, None, None, None]
         total = tl.zeros((TAPS, HOPS, OFFSETS, INNER), SUM)
+        grad = _at(grad, walks, (o, hop * leap, i, offset))[None]
         for tap in range(0, taps, TAPS):
-            window = last - tap
-            k = position[None] - window * step
-            mask = live[None] & (window >= 0) & (window < windows) & (k >= 0) & (k < size)
-            total += _load(grad, walks, (o[None], window, i[None], k), mask, 0.0, SUM)
+            back = tap + 1 - leap + tl.arange(0, TAPS).to(INDEX)[:, None, None, None]
+            mask = live[None] & _within(hop[None] * leap - back, windows)
+            mask &= _within(offset[None] + back * step, size)
+            total += _load(grad, (walks[1], walks[3]), (-back, back * step), mask, 0.0, SUM)
         result = tl.sum(total, 0)
     mask = live & (offset < pitch) & (position < length)
     _store(out + (o * length + position) * inner + i, result, mask)
 
 
 def _unfold_tile(grad: _View, length: int, step: int) -> tuple[int, ...]:
-    """(HOPS, OFFSETS, INNER, TAPS, pitch, warps)"""
+    """(HOPS, OFFSETS, INNER, TAPS, leap, warps)"""
     outer, _, inner, size = grad.sizes
-    overlap, pitch = _cdiv(size, step), step
-    if inner > 1 and grad.walks[2][0] > 1:  # a transpose: the tile is wide on both sides
-        if overlap > 1 or size > 1:
-            offsets, width = _fit(step, 32), _fit(inner, 64)
-            taps = _fit(overlap, 8) if overlap > 1 else 0
-            return max(1, 1024 // (offsets * width)), offsets, width, taps, step, 4
-        return 64, _fit(step, 2), _fit(inner, 64), 0, step, 8
-    tile, taps = 1024, int(overlap > 1)
-    if inner == 1 and overlap > 1:
-        if size >= 32 > step:  # lanes run along a long window rather than across windows
-            pitch = step * max(1, min(32, size // 2) // step)
-        elif step % 8 and 4 * step < 3 * _fit(step):  # neither vectorised nor filling its lanes
-            pitch = 1
-        if overlap > 8:
-            tile, taps = (32, 32) if outer * length < 2**19 else (1024, 4)
-    width = _fit(inner, tile)
-    offsets = _fit(pitch, tile // width)
-    return tile // (width * offsets), offsets, width, taps, pitch, 4
+    overlap = _cdiv(size, step) if size > step else 0
+    tile, width, taps, leap = 1024, _fit(inner, 1024), min(overlap, 1), 1
+    if inner > 1 and grad.walks[2][0] > 1:  # a transpose, so the tile is wide on both sides
+        if size == 1:
+            return 64, _fit(step, 2), _fit(inner, 64), 0, 1, 8
+        tile, width = max(1024, _fit(step, 32) * 64), _fit(inner, 64)
+        taps = overlap and _fit(overlap, 8)  # together, while a window's line is in cache
+    elif inner == 1 and overlap > 4 and step < 32:
+        if size * grad.itemsize >= 64:  # lanes run along a long window rather than across windows
+            leap = max(1, min(max(size // 4, 8), 32) // step)
+        if overlap > 8 and outer * length < 2**19:  # too few results to fill the GPU
+            tile, taps = 32, 32
+        elif overlap > 8 or step % 4:
+            tile, taps = (512, 8) if grad.itemsize == 2 else (128, _fit(overlap, 16))
+    offsets = _fit(leap * step, tile // width)
+    return tile // (width * offsets), offsets, width, taps, leap, 4
 
 
 def unfold_backward(grad: _View, length: int, start: int, step: int) -> _Launcher:
     outer, _, inner, size = grad.sizes
-    *tile, pitch, warps = _unfold_tile(grad, length, step)
-    hops, taps = _cdiv(length, pitch), (pitch - 1) // step + _cdiv(size, step)
-    sizes = (*grad.sizes, length, step, *divmod(start, step), pitch, hops, taps)
-    programs = _programs((outer * hops, pitch, inner), tile)
-    reach = max(grad.reach, outer * length * inner, hops * pitch + (taps + tile[3]) * step)
-    args = (sizes, grad.walks)
-    return _Launch(_unfold_backward, programs, warps, reach, args, (*tile, size == 1))
+    *tile, leap, warps = _unfold_tile(grad, length, step)
+    hops, taps = _cdiv(length, leap * step), leap - 1 + _cdiv(size, step)
+    sizes = (*grad.sizes, length, step, *divmod(start, step), leap, hops, taps)
+    programs = _programs((outer * hops, leap * step, inner), tile)
+    # A tap's two halves each overshoot the view before they cancel.
+    overshoot = (taps + tile[3] + leap) * (grad.walks[1][0] + step * (grad.walks[3][0] + 1))
+    reach = max(grad.reach, outer * length * inner) + overshoot * (size > step)
+    # A program keeps its window, and compiling that in saves a third of each tap's arithmetic.
+    args, window = (sizes, grad.walks), (size, step, leap, taps) if size > step else ()
+    return _Launch(_unfold_backward, programs, warps, reach, args, (*tile, size == 1), window)

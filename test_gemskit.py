@@ -73,7 +73,7 @@ def path_of(kernel, args, kwargs):
     choices = {
         "backward": given.get("grad_walks") is not None or given.get("FORWARD") is False,
         "chunked": name == "softmax_resident" and given["CHUNKS"] > 1,
-        "strided": name.startswith("softmax_") and given.get("INNER", 1) > 1,
+        "strided": "softmax_" in name and given.get("INNER", 1) > 1,
         "parts": given.get("vec_walks", ()) is None,
         "flat": name == "upsample" and given.get("ROWS") == 1,
         "overlap": name == "unfold_backward" and given.get("TAPS", 0) > 0,
@@ -160,6 +160,7 @@ KNOBS = {  # each makes a small input take a path that otherwise needs a huge on
     "_PATIENCE": 0,
     "_multiprocessors": lambda: 2,
     "_RESIDENT": 256,
+    "_FEW": 0,
 }
 
 
@@ -497,15 +498,16 @@ SOFTMAX_PATHS = [  # shape, dim, dtype; real thresholds from both sides, and sev
     ("resident strided", [2, 19, 70], 1, float32), ("resident strided", [512, 40], 0, bfloat16),
     ("split", [2, 16392], 1, float32), ("split", [2, 32776], 1, float64),
     ("split peel", [8, 2049], 1, bfloat16), ("split peel", [3, 8193], 1, float32),
-    ("split strided", [2, 513, 40], 1, float16),
+    ("split strided", [2, 513, 40], 1, float16), ("split strided", [16385, 3], 0, float32),
 ]  # fmt: skip
 PATHS = [
     *(
-        (f"softmax_{path}", Case(op, [shape] * count, {"dim": dim}, dtype, knobs=knobs))
+        (f"softmax_{path}", Case(op, [shape] * count, {"dim": dim}, dtype, knobs=("_FEW", *knobs)))
         for path, shape, dim, dtype in SOFTMAX_PATHS
         for op, count in (("softmax", 1), ("softmax_backward", 2))
         for knobs in [(), ("_multiprocessors", "_INT32_REACH")][: 1 + (shape[1] == 32776)]
     ),
+    ("softmax_twice write", Case("softmax", [[2, 17001]], {"dim": 1}, float16, special=(-inf,))),
     ("softmax_resident strided", transposed("softmax", [[40, 24]], {"dim": 1})),
     ("softmax_resident chunked strided", transposed("softmax", [[150, 40]], {"dim": 0}, float16)),
     ("softmax_split strided", transposed("softmax", [[33, 600]], {"dim": 1})),
@@ -527,6 +529,7 @@ PATHS = [
     ("unfold_backward overlap", unfold([2, 30, 70], 1, 7, 1, bfloat16)),
     ("unfold_backward overlap", unfold([3, 500], 1, 25, 10)),
     ("unfold_backward overlap", unfold([2, 150], 1, 64, 3, float16)),
+    ("unfold_backward overlap", unfold([2, 150], 1, 7, 1)),
     ("unfold_backward overlap", unfold([2, 700], 1, 16, 8)),
 ]  # fmt: skip
 
@@ -689,7 +692,7 @@ def test_more_than_2_to_the_31_elements(file):
         assert (gemskit.softmax(wide, dtype=float16)[-1] == 2**-21).all()
         x[-1] = ramp = ramp.half() % 4
         assert gemskit.addmv(ramp[1], x, torch.ones_like(ramp))[-2:].tolist() == [1, 1537]
-        assert torch.equal(gemskit.softmax_backward(x, x, 1)[-1], ramp * (ramp.float() - 3584).half())
+        assert torch.equal(gemskit.softmax_backward(x, x, 1)[-1], (ramp * (ramp.float() - 3584)).half())
         assert torch.equal(gemskit.upsample_nearest1d(x[None], 1024)[0, -1], ramp)
         result = gemskit.upsample_nearest1d_backward(x[None], 1024, [1, rows, 1], None)
         assert result[0, -1].item() == 1536

@@ -10,7 +10,7 @@ from test_gemskit import DEVICE, served_by
 pytest.importorskip("expecttest", reason="torch's OpInfo database imports it")
 
 NAMES = ["softmax", "addmv", "mv", "slice", "narrow", "unfold", "nn.functional.upsample_nearest"]
-NAMES += ["_softmax_backward_data", "nn.functional.interpolate.nearest"]
+NAMES += ["softmax.with_dtype", "nn.functional.interpolate.nearest"]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def forward_and_backward(info, sample):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("name", [*NAMES, "softmax.with_dtype"])
+@pytest.mark.parametrize("name", NAMES)
 def test_samples(database, name, dtype):
     with served_by("nvidia") as paths:
         torch.use_deterministic_algorithms(False)

@@ -220,7 +220,8 @@ def test_a_launch_happens_on_the_tensors_device():
         events.append("exit")
 
     plan = gemskit._Plan(lambda *_: events.append("launch"), (1,), torch.float32, None)
-    with mock.patch.multiple(torch.cuda, current_device=lambda: 0, device=device):
+    current = mock.patch.object(torch._C, "_cuda_getDevice", lambda: 0, create=True)
+    with current, mock.patch.object(torch.cuda, "device", device):
         for index in (0, 1):
             plan.run((), mock.Mock(get_device=lambda index=index: index))
     assert events == ["launch", "enter 1", "launch", "exit"]
