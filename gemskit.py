@@ -198,26 +198,28 @@ _namespace = "gemskit"
 while hasattr(getattr(torch.ops, _namespace), "softmax"):  # a second copy, or a reload
     _namespace += "_"
 _library = torch.library.Library(_namespace, "FRAGMENT")
+_OPS: dict[str, "_Op"] = {}
 _interpreter_lock = threading.RLock()
 
 
 def _route(tensors: tuple[Tensor, ...]) -> str:
-    """The cheapest way to run a call that whatever watches it can follow."""
+    """The cheapest way to run a call that whatever watches it can follow: straight to the "kernel",
+    through "autograd", as a registered op through the "dispatcher", or by "aten"."""
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    if transformed or torch._C._is_tracing():
+        return "aten"
+    watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+    route = "dispatcher" if watched else "kernel"
     for tensor in tensors:
         if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
             return "aten"
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    if transformed or torch.jit.is_tracing():
-        return "aten"
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return "dispatcher"
-    route = "kernel"
-    for tensor in tensors:
-        # Without data it is empty, meta, sparse, batched or a lazy zero.
-        if not (torch._C._has_storage(tensor) and tensor.data_ptr()) or tensor.is_neg():
-            return "dispatcher"
-        if tensor.requires_grad and torch.is_grad_enabled():
-            route = "autograd"
+        try:  # a tensor without data is empty, meta or a lazy zero
+            if route == "dispatcher" or not tensor.data_ptr() or tensor.is_neg():
+                route = "dispatcher"
+            elif tensor.requires_grad and torch.is_grad_enabled():
+                route = "autograd"
+        except RuntimeError:  # it has no storage: sparse, or batched by autograd
+            route = "dispatcher"
     return route
 
 
@@ -278,6 +280,7 @@ class _Op:
 
     schema: str
     count = 1  # of tensors
+    overloads: tuple[Any, ...] = ()  # what the switch replaces, if that is not `aten`
     integers: tuple[torch.dtype, ...] = ()  # the dtypes that it takes besides floats
     check: Callable[..., tuple]
     result: Callable[..., tuple[Sequence[int], torch.dtype]]
@@ -287,6 +290,7 @@ class _Op:
 
     def __init__(self) -> None:
         name = _library.define(self.schema)
+        _OPS[name] = self
         self.registered = getattr(getattr(torch.ops, _namespace), name).default
         _library.impl(name, self.run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.registered, self.fake, lib=_library)
@@ -323,8 +327,9 @@ class _Op:
         layout: list[Any] = [self]
         for tensor in args[: self.count]:
             layout += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-        if list in map(type, options := args[self.count :]):
-            options = tuple(tuple(arg) if type(arg) is list else arg for arg in options)
+        options = args[self.count :]
+        if self.count == 1:  # only these ops take lists
+            options = tuple([tuple(arg) if type(arg) is list else arg for arg in options])
         try:
             memo = _memo(tuple(layout), *options)
         except TypeError:  # unhashable: `check` says what is wrong with it
@@ -460,7 +465,7 @@ def _assign(out: Tensor, result: Tensor) -> Tensor:
 
 def _autocast(tensor: Tensor) -> bool:
     """Whether autocast would recast it for aten's op. On a CPU it changes none of these ops."""
-    eligible = torch.is_autocast_enabled("cuda") and isinstance(tensor, Tensor) and tensor.is_cuda
+    eligible = torch.is_autocast_enabled() and isinstance(tensor, Tensor) and tensor.is_cuda
     return eligible and tensor.dtype in (*_HALVES, torch.float32)
 
 
@@ -480,7 +485,7 @@ def softmax(
     `half_to_float` turns float16 or bfloat16 into float32, on every device.
     """
     if isinstance(half_to_float, torch.dtype) and dtype is None:
-        half_to_float, dtype = False, half_to_float
+        return softmax(input, dim, dtype=half_to_float)
     if half_to_float not in (True, False, None):
         raise TypeError(f"half_to_float must be True or False, not {half_to_float!r}")
     if dtype is None and (half_to_float or _autocast(input)):
@@ -504,6 +509,7 @@ def softmax_backward(
 
 class _Softmax(_Op):
     schema = "softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor"
+    overloads = (_aten._softmax.default,)
 
     def check(self, input: Tensor, dim: int, dtype: torch.dtype | None) -> tuple:
         _check_tensors(input=input)
@@ -535,6 +541,7 @@ class _Softmax(_Op):
 class _SoftmaxBackward(_Op):
     schema = "softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor"
     count = 2
+    overloads = (_aten._softmax_backward_data.default,)
 
     def check(self, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype | None) -> tuple:
         _check_tensors(output=y, grad_output=grad)
@@ -590,7 +597,7 @@ def addmv(
     """
     if out is not None:
         return _addmv.call_into(out, input, mat, vec, beta, alpha)
-    if torch.is_autocast_enabled("cuda"):
+    if torch.is_autocast_enabled():
         low = torch.get_autocast_dtype("cuda")
         input, mat, vec = (x.to(low) if _autocast(x) else x for x in (input, mat, vec))
     return _addmv.call(input, mat, vec, beta, alpha)
@@ -602,6 +609,7 @@ addmv_out = addmv
 class _Addmv(_Op):
     schema = "addmv(Tensor input, Tensor mat, Tensor vec, Scalar beta, Scalar alpha) -> Tensor"
     count = 3
+    overloads = (_aten.addmv.default, _aten.addmv.out, _aten.addmv_.default)
 
     def check(self, input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> tuple:
         _check_tensors(input=input, mat=mat, vec=vec)
@@ -617,9 +625,9 @@ class _Addmv(_Op):
         return mat.shape[:1], mat.dtype
 
     def launcher(self, kernels: ModuleType, *args: Any) -> _Launcher:
-        input, mat, vec, beta, alpha = *args[:3], *map(float, args[3:])
+        input, mat, vec, beta, alpha = args
         if alpha and mat.numel():
-            return kernels.addmv(_view(input), _view(mat, 1), _view(vec), beta, alpha)
+            return kernels.addmv(_view(input), _view(mat, 1), _view(vec), float(beta), float(alpha))
         return (lambda out, input, *_: torch.mul(input, beta, out=out)) if beta else _zero
 
     def aten(self, input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> Tensor:
@@ -864,18 +872,6 @@ _slice_backward, _unfold_backward = _SliceBackward(), _UnfoldBackward()
 
 # ---- The switch ----------------------------------------------------------------------------------
 
-_OPS: dict[str, _Op] = {
-    op.schema.partition("(")[0]: op
-    for op in (
-        _softmax, _softmax_backward, _addmv, _upsample, _upsample_backward, _slice_backward,
-        _unfold_backward,
-    )
-}  # fmt: skip
-_OVERLOADS = {  # where they are not aten's op of the same name
-    "softmax": [_aten._softmax.default],
-    "softmax_backward": [_aten._softmax_backward_data.default],
-    "addmv": [_aten.addmv.default, _aten.addmv.out, _aten.addmv_.default],
-}
 _enabled: dict[str, torch.library.Library] = {}
 
 
@@ -888,7 +884,9 @@ def enable(ops: Iterable[str] | str | None = None) -> None:
     if unknown := [name for name in names if name not in _OPS]:
         raise ValueError(f"unknown ops {unknown}; the names are {', '.join(_OPS)}")
     if not hasattr(torch.library, "get_kernel"):
-        raise RuntimeError(f"the switch needs torch 2.9, not {torch.__version__}; direct calls work")
+        raise RuntimeError(
+            f"the switch needs torch 2.9, not {torch.__version__}; direct calls work"
+        )
     key = "CUDA" if torch.cuda.is_available() else "CPU"
     if key == "CPU" and backend("cpu") == "aten":
         return
@@ -896,7 +894,7 @@ def enable(ops: Iterable[str] | str | None = None) -> None:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in set(names) - set(_enabled):
             library = _enabled[name] = torch.library.Library("aten", "IMPL")
-            for overload in _OVERLOADS.get(name) or [_OPS[name].aten]:
+            for overload in _OPS[name].overloads or (_OPS[name].aten,):
                 override = _override(_OPS[name], overload, key)
                 library.impl(overload, override, key, with_keyset=True, allow_override=True)
 

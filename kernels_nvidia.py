@@ -37,6 +37,7 @@ def _encode(value: Any, constants: tuple[int, ...]) -> Any:
 
     Triton vectorises only by what it knows at compile time, and of an integer it learns only
     whether 16 divides it. Doubling makes that 8, which is enough for 16 bytes of a half type.
+    0 and the divisors of 8 are always constants.
     """
     if isinstance(value, tuple):
         return tuple(_encode(item, constants) for item in value)
@@ -124,7 +125,7 @@ def _load(pointer, walks, at, mask, other, AS: tl.constexpr = None, CACHE: tl.co
 
 @triton.jit
 def _store(pointers, values, mask, CACHE: tl.constexpr = _NORMAL):
-    if values.dtype == tl.float64 and pointers.dtype.element_ty == tl.bfloat16:
+    if values.dtype == tl.float64 and pointers.dtype.element_ty == tl.bfloat16:  # as in _load
         values = values.to(tl.float32)
     tl.store(_mirror(pointers), _mirror(values), _mirror(mask), eviction_policy=CACHE)
 
@@ -134,7 +135,7 @@ def _sum_type(*pointers: Any) -> Any:
     return tl.float64 if any(p.element_ty == tl.float64 for p in pointers) else tl.float32
 
 
-def _cdiv(size: int, block: int) -> int:
+def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on the host
     return -(-size // block)
 
 
@@ -159,19 +160,19 @@ def _multiprocessors() -> int:
 
 
 # ---- softmax and its backward --------------------------------------------------------------------
-# One pair of kernels in two roles. Backward, `x` is softmax's result. Forward, `grad_walks` is None
-# and `grad` is not read.
+# A row is resident in one program if it fits, and otherwise split among several. Both kernels play
+# both roles. Backward, `x` is softmax's result. Forward, `grad_walks` is None and `grad` is unread.
 
 _RESIDENT = 16384  # elements that a program holds while a second still fits beside it
-_SPAN = 32768  # elements in one part of a split row: about a third of L2 over all running parts
+_SPAN = 32768  # elements in one part of a split row: the most for which L2 keeps the running parts
 _FEW = 2**21  # elements up to which latency counts for more than traffic
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _PATIENCE = 64  # polls for each tile of a part, before a program scans a late part itself
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
 def _exp(values, out):
-    """exp2 is three instructions shorter, as it flushes below 1e-38. A half result can afford it."""
+    """exp2 is quicker because it flushes to 0 below 1e-38, which a half result can afford."""
     if out.dtype.element_ty.primitive_bitwidth == 16:
         return tl.exp2(values * _LOG2_E)
     else:
@@ -343,60 +344,49 @@ def _softmax_twice(
 
 def _resident_tile(length: int, inner: int, itemsize: int, along_axis: bool) -> tuple | None:
     """(OUTER, CHUNKS, AXIS, INNER, warps), or None if rows are too long."""
-    axis, scalar = _fit(length), along_axis and length % 8 != 0 and length not in (1, 2, 4)
-    width = _fit(inner, max(32, 2048 // axis))
-    # Scalar loads need a register for each address, and padding costs them as much as data.
-    limit = _RESIDENT if not scalar or inner > 1 else _RESIDENT // (8 if itemsize == 2 else 2)
-    if axis * width > limit * (2 if 4 * length >= 3 * axis and inner == 1 and itemsize < 8 else 1):
+    axis, limit = _fit(length), _RESIDENT
+    width = _fit(inner, max(32, 2048 // axis))  # 32 wide fills a cache line with float32
+    scalar = along_axis and length % 8 != 0 and length not in (1, 2, 4)  # cannot be vectorised
+    if scalar and inner == 1:  # padding costs such loads as much as data, and splitting can peel
+        limit //= 8 if itemsize == 2 else 2
+    if 4 * length >= 3 * axis and inner == 1 and itemsize < 8:  # a nearly full tile still wins
+        limit *= 2
+    if axis * width > limit:
         return None
-    if inner > 1:
+    if inner > 1:  # 32 elements for each thread
         lanes, size = min(axis, 16) if scalar else axis, max(axis * width, 1024)
         return size // (axis * width), axis // lanes, lanes, width, size // 1024
     if scalar and 4 * itemsize < length <= 512:  # each doubling of a row's lanes costs two shuffles
-        lanes, warps = _fit(length // 3 + 1, 16 if 64 < length < 96 else 32), _fit(axis // 64, 4)
+        lanes = _fit(length // 3 + 1, 16 if 64 < length < 96 else 32)
+        warps = _fit(axis // 64, 4)
         return 512 * warps // axis, axis // lanes, lanes, 1, warps
-    size = max(axis, 2048 if scalar else 4096 // itemsize)
+    size = max(axis, 2048 if scalar else 4096 // itemsize)  # smaller programs are launch-bound
     return size // axis, 1, axis, 1, max(4, min(axis // 1024, 16))
 
 
-def _split_tile(outer: int, length: int, inner: int, itemsize: int, lean: bool) -> tuple[int, ...]:
-    """(CHUNKS, AXIS, INNER, warps, span). A `lean` tile leaves registers for other work."""
-    width, slots, size = _fit(inner, 32), 2048, _SPAN // 2 if inner > 1 else _SPAN
+def _split_tile(outer: int, length: int, inner: int, itemsize: int, backward: bool) -> tuple:
+    """(CHUNKS, AXIS, INNER, warps, span)"""
+    width, slots = _fit(inner, 32), 2048  # each thread holds its share of the board's slots
     if length > _RESIDENT and inner > 1:  # too long to stay in L2, so read wide runs from memory
-        width, slots = _fit(min(inner, math.isqrt(64 * inner)), 256), 8192
+        width, slots = _fit(min(inner, math.isqrt(32 * inner)), 256), 8192
     # Smaller parts where there is too little work to give each multiprocessor two large ones.
-    size = min(size, max(outer * length * inner // (2 * _multiprocessors()), _SPAN // 8))
+    size = max(outer * length * inner // (2 * _multiprocessors()), _SPAN // 8)
+    size = min(size, _SPAN // 2 if inner > 1 else _SPAN)
     # A row's parts wait for each other, so all must be able to run at once.
     parts = min(_cdiv(length * width, size), _multiprocessors(), slots // width)
-    span = _cdiv(length, 64 * parts) * 64
+    span = _cdiv(length, 64 * parts) * 64  # parts begin on a cache line
     tile = max(1024, _fit(span * width // 3, _SPAN // 2))  # two or three steps to a part
-    warps = tile // (1024 if tile <= 4096 or lean else 2048)
+    crowded = itemsize == 8 or (backward and (inner > 1 or length % 8))  # for registers
+    warps = tile // (1024 if tile <= 4096 or crowded else 2048)
     lanes = max(1, 512 * warps // itemsize // width)  # 16 bytes for each thread
     return tile // (lanes * width), lanes, width, warps, span
 
 
-def softmax(x: _View) -> _Launcher:
-    outer, length, inner = x.sizes
-    if inner > 1 or _transposed(x) or not _RESIDENT < length <= 2**19 or outer * length > _FEW:
-        launch = softmax_backward(None, x)
-        return lambda out, x: launch(out, x, x)
-
-    parts = _cdiv(length, 2048)
-    args = (_softmax_twice, outer * parts, 4, x.reach, ((length, parts), x.walks))
-    post, write = (_Launch(*args, (2048, 256, writes)) for writes in (False, True))
-
-    def twice(out: Tensor, x: Tensor) -> None:
-        board = out.new_empty(2 * outer * parts, dtype=torch.promote_types(out.dtype, torch.float))
-        post(board, board, x)
-        write(out, board, x)
-
-    return twice
-
-
-def softmax_backward(grad: _View | None, y: _View) -> _Launcher:
+def _softmax(grad: _View | None, y: _View) -> _Launcher:
     sizes = outer, length, inner = y.sizes
     dense = ((length * inner * (outer > 1),), (inner,), (int(inner > 1),))
-    walks, reach = (dense, grad and grad.walks, y.walks), max((grad or y).reach, y.reach)
+    walks: tuple = (dense, grad and grad.walks, y.walks)  # of out, grad and y
+    reach = max((grad or y).reach, y.reach)
     if inner == 1 and (_transposed(y) or _transposed(grad or y)):  # tiles are wide only in `inner`
         sizes = outer, length, inner = sizes[::-1]
         walks = tuple(walk and walk[::-1] for walk in walks)
@@ -409,8 +399,7 @@ def softmax_backward(grad: _View | None, y: _View) -> _Launcher:
     # Dense rows of odd length vectorise once their unaligned ends are peeled off.
     if peel := length % 8 != 0 and inner == 1 and set(walks) <= {dense, None}:
         walks = tuple(walk and ((1,), (1,), (0,)) for walk in walks)
-    lean = y.itemsize == 8 or bool(grad and peel)
-    chunks, axis, width, warps, span = _split_tile(*sizes, y.itemsize, lean)
+    chunks, axis, width, warps, span = _split_tile(outer, length, inner, y.itemsize, bool(grad))
     groups = outer * _cdiv(inner, width)
     parts = _cdiv(length, span)
     # No two threads poll the same slot, or they could disagree on which part is late.
@@ -427,6 +416,30 @@ def softmax_backward(grad: _View | None, y: _View) -> _Launcher:
     return split
 
 
+def softmax(x: _View) -> _Launcher:
+    outer, length, inner = x.sizes
+    axis, most_parts = 2048, 256
+    few_long_rows = _RESIDENT < length <= axis * most_parts and outer * length <= _FEW
+    if inner > 1 or _transposed(x) or not few_long_rows:
+        launch = _softmax(None, x)
+        return lambda out, x: launch(out, x, x)
+
+    parts = _cdiv(length, axis)
+    args = (_softmax_twice, outer * parts, 4, x.reach, ((length, parts), x.walks))
+    post, write = (_Launch(*args, (axis, most_parts, writes)) for writes in (False, True))
+
+    def twice(out: Tensor, x: Tensor) -> None:
+        board = out.new_empty(2 * outer * parts, dtype=torch.promote_types(out.dtype, torch.float))
+        post(board, board, x)
+        write(out, board, x)
+
+    return twice
+
+
+def softmax_backward(grad: _View, y: _View) -> _Launcher:
+    return _softmax(grad, y)
+
+
 # ---- addmv ---------------------------------------------------------------------------------------
 
 
@@ -437,9 +450,9 @@ def _addmv(
 ):  # fmt: skip
     """One program sums a span of columns for ROWS rows. An input without walks is not read."""
     SUM: tl.constexpr = _sum_type(mat.dtype)
+    CACHE: tl.constexpr = _DROP if COLS >= 32 else _NORMAL  # narrow steps share cache lines
     rows, cols, span = _decode(sizes)
     part, row = _block(tl.program_id(0).to(INDEX), rows, ROWS)
-    CACHE: tl.constexpr = _DROP if COLS >= 32 else _NORMAL  # narrow steps share cache lines
     total = tl.zeros((ROWS, COLS), SUM)
     for start in range(part * span, tl.minimum(part * span + span, cols), COLS):
         col = start + tl.arange(0, COLS).to(INDEX)[None, :]
@@ -462,12 +475,12 @@ def _addmv_tile(mat: _View) -> tuple[int, ...]:
         width = _fit(cols, 2048 // height)
     elif _transposed(mat):  # 256 bytes of each column
         height = _fit(rows, 256 // mat.itemsize)
-        width = _fit(cols, (8192 if mat.itemsize == 2 else 2048) // height)
+        width = _fit(cols, 4096 // height if height * mat.itemsize < 256 else 128 // mat.itemsize)
     elif cols >= 2048 and cols % 8 == 0:  # many small programs finish closest together
-        height, width, warps = 1, 1024, max(4, mat.itemsize)
+        height, width, warps = 1, min(2048, 8192 // mat.itemsize), 8
     else:  # narrow enough that a row's ragged last step wastes little
-        width = _fit(cols if cols == _fit(cols) else cols // 5, 512)
-        height = _fit(rows, 4096 // width if width >= 64 else 1024 // min(width, 8))
+        width = _fit(cols if cols == _fit(cols) else cols * mat.itemsize // 8, 512)
+        height = _fit(rows, min(1024, (4096 if width >= min(cols, 64) else 2048) // width))
     # Enough programs to fill the GPU, while their sums stay under 2% of the matrix.
     parts = max(512, 2**21 // (height * width)) // _cdiv(rows, height)
     return height, width, warps, max(1, min(parts, cols // max(8 * width, 128)))
@@ -510,7 +523,9 @@ def _source(o, ratio):
 
 
 @triton.jit
-def _upsample(out, x, ratio, sizes, walks, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr):
+def _upsample(
+    out, x, ratio, sizes, walks, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr
+):
     """One program writes COLS outputs of ROWS rows, which share the index arithmetic. With one
     row, its outputs run on into the next rows, so that its stores stay aligned."""
     rows, inputs, outputs = _decode(sizes)
@@ -540,7 +555,7 @@ def _upsample_tile(x: _View, outputs: int, ratio: float) -> tuple[int, ...]:
 
 
 def upsample_nearest1d(x: _View, outputs: int, ratio: float) -> _Launcher:
-    rows, inputs = x.sizes
+    rows, _ = x.sizes
     *tile, warps = _upsample_tile(x, outputs, ratio)
     programs = _programs((1, rows * outputs) if tile[0] == 1 else (rows, outputs), tile)
     reach = max(x.reach, rows * outputs, (outputs + tile[1]) * ratio)
@@ -668,12 +683,12 @@ def _unfold_tile(grad: _View, length: int, step: int) -> tuple[int, ...]:
         tile, width = max(1024, _fit(step, 32) * 64), _fit(inner, 64)
         taps = overlap and _fit(overlap, 8)  # together, while a window's line is in cache
     elif inner == 1 and overlap > 4 and step < 32:
-        if size * grad.itemsize >= 64:  # lanes run along a long window rather than across windows
+        if size >= 16:  # lanes run along a long window rather than across windows
             leap = max(1, min(max(size // 4, 8), 32) // step)
         if overlap > 8 and outer * length < 2**19:  # too few results to fill the GPU
             tile, taps = 32, 32
         elif overlap > 8 or step % 4:
-            tile, taps = (512, 8) if grad.itemsize == 2 else (128, _fit(overlap, 16))
+            tile, taps = (256, 8) if grad.itemsize == 2 else (128, _fit(overlap, 16))
     offsets = _fit(leap * step, tile // width)
     return tile // (width * offsets), offsets, width, taps, leap, 4
 

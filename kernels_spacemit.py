@@ -20,7 +20,7 @@ It keeps to these rules, which come from the vendor's compiler and tutorial:
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -31,14 +31,17 @@ DTYPES = {torch.float16, torch.float32}  # bfloat16 aborts the compiler
 
 _View = Any  # gemskit._View
 _Launcher = Callable[..., None]
+_Size: TypeAlias = tl.int64
 
 _PROGRAMS = 8  # one for each of a K3's vector cores
 
 
 def _kernel(function: Callable) -> Any:
-    """triton.jit, with no argument that is annotated as `int` specialised."""
+    """triton.jit, with no argument that is annotated as a _Size specialised."""
     parameters = inspect.signature(function).parameters.values()
-    return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation is int])
+    return triton.jit(
+        function, do_not_specialize=[p.name for p in parameters if p.annotation is _Size]
+    )
 
 
 def _launcher(kernel: Any, rows: int, cols: int, *args: float, **flags: bool) -> _Launcher:
@@ -53,11 +56,6 @@ def _launcher(kernel: Any, rows: int, cols: int, *args: float, **flags: bool) ->
 
 
 @triton.jit
-def _blocks(size, BLOCK: tl.constexpr):
-    return (size.to(tl.int64) + BLOCK - 1) // BLOCK
-
-
-@triton.jit
 def _my_run(tiles):
     share = tl.cdiv(tiles, tl.num_programs(0))
     return tl.program_id(0) * share, tl.minimum(tl.program_id(0) * share + share, tiles)
@@ -65,7 +63,7 @@ def _my_run(tiles):
 
 @triton.jit
 def _indices(tile, cols, ROWS: tl.constexpr, COLS: tl.constexpr):
-    across = _blocks(cols, COLS)
+    across = tl.cdiv(cols, COLS)
     row = tile // across * ROWS + tl.arange(0, ROWS)
     return row[:, None], (tile % across * COLS + tl.arange(0, COLS))[None, :]
 
@@ -75,20 +73,20 @@ def _indices(tile, cols, ROWS: tl.constexpr, COLS: tl.constexpr):
 
 @_kernel
 def _softmax(
-    out, grad, x, rows: int, length: int, batches: int,
+    out, grad, x, rows: _Size, length: _Size, batches: _Size,
     ROWS: tl.constexpr, COLS: tl.constexpr, STRIDED: tl.constexpr, FORWARD: tl.constexpr,
 ):  # fmt: skip
     """Each turn takes ROWS rows and reads them twice: for their totals, then to write them.
 
     A batch is (rows, length), or (length, rows) if STRIDED. Backward, `x` is softmax's result.
     """
-    first, stop = _my_run(batches * _blocks(rows, ROWS))
+    first, stop = _my_run(batches * tl.cdiv(rows, ROWS))
     for tile in range(first, stop):
-        batch, block = tile // _blocks(rows, ROWS), tile % _blocks(rows, ROWS)
+        batch, block = tile // tl.cdiv(rows, ROWS), tile % tl.cdiv(rows, ROWS)
         row = block * ROWS + tl.arange(0, ROWS)[:, None]
         lanes = tl.arange(0, COLS).to(tl.int64)[None, :]
         if STRIDED:
-            offsets, stride = batch * rows * length + row + lanes * rows, rows.to(tl.int64)
+            offsets, stride = batch * rows * length + row + lanes * rows, rows
         else:
             offsets, stride = row * length + lanes, 1
         top = tl.full((ROWS, COLS), -float("inf"), tl.float32)
@@ -138,11 +136,11 @@ def softmax_backward(grad: _View | None, y: _View) -> _Launcher:
 
 @_kernel
 def _addmv(
-    out, bias, mat, vec, rows: int, cols: int, beta, alpha,
+    out, bias, mat, vec, rows: _Size, cols: _Size, beta, alpha,
     ROWS: tl.constexpr, COLS: tl.constexpr, BY_COLUMN: tl.constexpr, BIAS: tl.constexpr,
 ):  # fmt: skip
     """Each turn writes ROWS results, from a matrix that is row-major or stored BY_COLUMN."""
-    first, stop = _my_run(_blocks(rows, ROWS))
+    first, stop = _my_run(tl.cdiv(rows, ROWS))
     for tile in range(first, stop):
         row = tile * ROWS + tl.arange(0, ROWS).to(tl.int64)
         total = tl.zeros((ROWS, COLS), tl.float32)
@@ -181,10 +179,17 @@ def _source(o, ratio, inputs):
 
 @_kernel
 def _upsample(
-    out, x, rows: int, outputs: int, inputs: int, ratio, ROWS: tl.constexpr, COLS: tl.constexpr
+    out,
+    x,
+    rows: _Size,
+    outputs: _Size,
+    inputs: _Size,
+    ratio,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
 ):
     """Each turn writes COLS outputs of ROWS rows, which share the index arithmetic."""
-    first, stop = _my_run(_blocks(rows, ROWS) * _blocks(outputs, COLS))
+    first, stop = _my_run(tl.cdiv(rows, ROWS) * tl.cdiv(outputs, COLS))
     for tile in range(first, stop):
         row, o = _indices(tile, outputs, ROWS, COLS)
         mask = (row < rows) & (o < outputs)
@@ -200,17 +205,20 @@ def _first_reader(i, ratio, inputs, outputs, halvings):
     for _ in range(halvings):
         middle = (low + high) // 2
         early = _source(middle, ratio, inputs) < i
-        low, high = tl.where(early, tl.minimum(middle + 1, high), low), tl.where(early, high, middle)
+        low, high = (
+            tl.where(early, tl.minimum(middle + 1, high), low),
+            tl.where(early, high, middle),
+        )
     return low
 
 
 @_kernel
 def _upsample_backward(
-    out, grad, rows: int, inputs: int, outputs: int, halvings: int, ratio,
+    out, grad, rows: _Size, inputs: _Size, outputs: _Size, halvings: _Size, ratio,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """Each turn sums, for COLS inputs of ROWS rows, the run of outputs that read each."""
-    first, stop = _my_run(_blocks(rows, ROWS) * _blocks(inputs, COLS))
+    first, stop = _my_run(tl.cdiv(rows, ROWS) * tl.cdiv(inputs, COLS))
     for tile in range(first, stop):
         row, i = _indices(tile, inputs, ROWS, COLS)
         mask = (row < rows) & (i < inputs)
@@ -238,11 +246,11 @@ def upsample_nearest1d_backward(grad: _View, inputs: int, ratio: float) -> _Laun
 
 @_kernel
 def _unfold_backward(
-    out, grad, rows: int, cols: int, windows: int, inner: int, size: int, begin: int, step: int,
+    out, grad, rows: _Size, cols: _Size, windows: _Size, inner: _Size, size: _Size, begin: _Size, step: _Size,
     ROWS: tl.constexpr, COLS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Each turn writes a tile of (outer, length * inner), from the windows that cover it."""
-    first, stop = _my_run(_blocks(rows, ROWS) * _blocks(cols, COLS))
+    first, stop = _my_run(tl.cdiv(rows, ROWS) * tl.cdiv(cols, COLS))
     for tile in range(first, stop):
         row, col = _indices(tile, cols, ROWS, COLS)
         mask = (row < rows) & (col < cols)

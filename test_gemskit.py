@@ -89,7 +89,9 @@ def inside_storage(tensors):
     import numpy
     from triton.runtime.interpreter import InterpreterBuilder
 
-    spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in (x.untyped_storage() for x in tensors)]
+    spans = [
+        (s.data_ptr(), s.data_ptr() + s.nbytes()) for s in (x.untyped_storage() for x in tensors)
+    ]
     out, written = tensors[0], []
 
     def guarded(name, mask_at):
@@ -185,7 +187,9 @@ class Layout:
                 size = strides[dim] * values.size(dim) + size * padding
         poison = nan if values.is_floating_point() else 1
         buffer = torch.full([self.offset + size + 1], poison, dtype=values.dtype, device=DEVICE)
-        distinct = [n if stride else min(n, 1) for n, stride in zip(values.shape, strides, strict=True)]
+        distinct = [
+            n if stride else min(n, 1) for n, stride in zip(values.shape, strides, strict=True)
+        ]
         buffer.as_strided(distinct, strides, self.offset).copy_(values[tuple(map(slice, distinct))])
         view = buffer.as_strided(values.shape, strides, self.offset)
         return torch._neg_view(view) if self.negated and values.is_floating_point() else view
@@ -224,7 +228,9 @@ class Case:
     def inputs(self):
         generator, inputs = torch.Generator().manual_seed(self.seed), []
         for shape, layout in zip(self.shapes, self.layouts or [Layout()] * 3, strict=False):
-            values = torch.randn(shape, generator=generator, dtype=float64) * self.scale + self.shift
+            values = (
+                torch.randn(shape, generator=generator, dtype=float64) * self.scale + self.shift
+            )
             for special in self.special:
                 share = 0.9 if special == -inf and self.op == "softmax" else 1 / max([1, *shape])
                 values[torch.rand(shape, generator=generator) < share] = special
@@ -240,10 +246,10 @@ def lengths(longest=ELEMENTS, shortest=1):
 
 
 @st.composite
-def shapes_around(draw, length, cost, ranks=st.integers(1, 5)):
+def shapes_around(draw, length, cost, ranks=(1, 5)):
     """A shape with `length` at some dim, where that axis costs `cost` elements."""
     room, others = min(ELEMENTS // max(cost, 1), BREADTH), []
-    for _ in range(draw(ranks) - 1):
+    for _ in range(draw(st.integers(*ranks)) - 1):
         size = draw(st.sampled_from([2, 3, 1, 4, 5, 8, 16, 17, 33, 64, 72, 200, 1024] * 3 + [0]))
         others.append(size if size <= room else min(room, 3) or 1)
         room //= others[-1] or 1
@@ -275,7 +281,7 @@ def softmax_backward_args(draw, dtype, floats):
 @st.composite
 def addmv_args(draw, dtype, floats):
     length = draw(lengths())
-    rows, cols = draw(shapes_around(length, length, st.just(2)))[0]
+    rows, cols = draw(shapes_around(length, length, (2, 2)))[0]
     scalars = st.sampled_from([1, 1, -2, 0.1, 0.1, 0])
     options = {"beta": draw(scalars), "alpha": draw(scalars)}
     return [draw(broadcasting_to([rows])), [rows, cols], [cols]], options
@@ -288,7 +294,7 @@ def upsample_args(draw, dtype, floats):
     outputs = inputs * factor or draw(lengths(longest))
     scales = st.sampled_from([None, None, outputs / inputs, (outputs + 0.5) / inputs])
     scales = draw(scales | st.floats(outputs / inputs / 3, outputs / inputs * 3))
-    shape, dim = draw(shapes_around(inputs, max(inputs, outputs), st.just(3)))
+    shape, dim = draw(shapes_around(inputs, max(inputs, outputs), (3, 3)))
     shape.pop(dim)
     return [[min(shape), max(*shape, 1), inputs]], {"output_size": [outputs], "scales": scales}
 
@@ -304,7 +310,9 @@ def slice_backward_args(draw, dtype, floats):
     length = draw(lengths(ELEMENTS // 8))
     sizes, dim = draw(shapes_around(length, 4 * length))
     far = st.sampled_from([2**63 - 1, -(2**63), -length - 1, length + 1])
-    start = draw(st.sampled_from([None, 0, 1, length // 2, -1]) | st.integers(-length, length) | far)
+    start = draw(
+        st.sampled_from([None, 0, 1, length // 2, -1]) | st.integers(-length, length) | far
+    )
     end = draw(st.sampled_from([None, length, -1, 2**63 - 1]) | st.integers(-length, length))
     step = draw(st.sampled_from([1, 1, 2, 3, 8, None, -1, -2, 2**63 - 1]) | st.integers(1, length))
     shape = list(sizes)
@@ -319,7 +327,7 @@ def unfold_backward_args(draw, dtype, floats):
     step = draw(st.sampled_from([1, 2, 3, 8, 10, size or 1]) | lengths(size + 20))
     windows = draw(lengths(ELEMENTS // 16 // max(size, step)))
     length = (windows - 1) * step + size + draw(st.integers(0, step - 1))
-    sizes, dim = draw(shapes_around(length, 4 * windows * max(size, step), st.integers(1, 4)))
+    sizes, dim = draw(shapes_around(length, 4 * windows * max(size, step), (1, 4)))
     shape = [*sizes, size]
     shape[dim % len(sizes)] = windows
     options = {"input_sizes": sizes, "dim": dim, "size": size, "step": step}
@@ -371,7 +379,9 @@ def slice_backward_reference(grad, input_sizes, dim, start, end, step):
 
 def unfold_backward_reference(grad, input_sizes, dim, size, step):
     grad = grad.expand_as(torch.empty(input_sizes).unfold(dim, size, step))
-    result, terms = (aten.unfold_backward(g, input_sizes, dim, size, step) for g in (grad, grad.abs()))
+    result, terms = (
+        aten.unfold_backward(g, input_sizes, dim, size, step) for g in (grad, grad.abs())
+    )
     return result, terms if size > step else None
 
 
@@ -403,7 +413,9 @@ def cases(draw, op, dtype, file):
 
 def bits(x):
     x = x.resolve_neg().cpu().flatten()
-    return (torch.where(x.isnan(), nan, x) if x.is_floating_point() else x.clone()).view(torch.uint8)
+    return (torch.where(x.isnan(), nan, x) if x.is_floating_point() else x.clone()).view(
+        torch.uint8
+    )
 
 
 def assert_right(result, expected, terms, sum_error=16 * 2**-23):
@@ -430,7 +442,9 @@ def check(case, file):
     with served_by(file, **knobs | {knob: KNOBS[knob] for knob in case.knobs}) as paths:
         result = getattr(gemskit, case.op)(*inputs, **case.options)
         if not INTERPRETED:  # this one takes the cached launch, and may order its programs anew
-            assert torch.equal(bits(getattr(gemskit, case.op)(*inputs, **case.options)), bits(result))
+            assert torch.equal(
+                bits(getattr(gemskit, case.op)(*inputs, **case.options)), bits(result)
+            )
 
     dtype = case.options.get("dtype") or case.options.get("input_dtype") or case.dtype
     assert (result.dtype, result.device) == (dtype, inputs[0].device)
@@ -552,7 +566,9 @@ def test_every_path(file, path, case):
         transposed("addmv", [[1], [3, 2], [2]], {"beta": 0.3, "alpha": -2}),
         *stretch([1, 2, 4], 8, 2.05),
         sliced([2, 7], 1, 1, 2),
-        Case("slice_backward", [[]], {"input_sizes": [5], "dim": 0, "start": 3, "end": 0, "step": -2}),
+        Case(
+            "slice_backward", [[]], {"input_sizes": [5], "dim": 0, "start": 3, "end": 0, "step": -2}
+        ),
         unfold([7, 2], 0, 3, 2),
     ],
     ids=lambda case: case.op,
@@ -674,7 +690,9 @@ def test_rank_64_and_strides_past_2_to_the_31(file):
             rtol=1e-3, atol=1e-5,
         )  # fmt: skip
         assert torch.equal(gemskit.upsample_nearest1d(spread[None], 8)[0], spread)
-        assert torch.equal(gemskit.upsample_nearest1d_backward(spread[None], 8, [1, 3, 8])[0], spread)
+        assert torch.equal(
+            gemskit.upsample_nearest1d_backward(spread[None], 8, [1, 3, 8])[0], spread
+        )
         assert torch.equal(gemskit.slice_backward(spread, [4, 8], 0, 1, 4, 1)[1:], spread)
         assert torch.equal(gemskit.unfold_backward(spread, [24], 0, 8, 8), spread.flatten())
 
@@ -692,7 +710,9 @@ def test_more_than_2_to_the_31_elements(file):
         assert (gemskit.softmax(wide, dtype=float16)[-1] == 2**-21).all()
         x[-1] = ramp = ramp.half() % 4
         assert gemskit.addmv(ramp[1], x, torch.ones_like(ramp))[-2:].tolist() == [1, 1537]
-        assert torch.equal(gemskit.softmax_backward(x, x, 1)[-1], (ramp * (ramp.float() - 3584)).half())
+        assert torch.equal(
+            gemskit.softmax_backward(x, x, 1)[-1], (ramp * (ramp.float() - 3584)).half()
+        )
         assert torch.equal(gemskit.upsample_nearest1d(x[None], 1024)[0, -1], ramp)
         result = gemskit.upsample_nearest1d_backward(x[None], 1024, [1, rows, 1], None)
         assert result[0, -1].item() == 1536
@@ -811,7 +831,9 @@ def test_bad_input(file, op, args, error, words):
 def test_bad_out_is_left_alone(file, out, keywords, error, words):
     [target] = on_device([out.detach()])
     with routed_to(file), pytest.raises(error, match=words):
-        gemskit.addmv(*on_device([V, M, V]), out=target.requires_grad_(out.requires_grad), **keywords)
+        gemskit.addmv(
+            *on_device([V, M, V]), out=target.requires_grad_(out.requires_grad), **keywords
+        )
     assert not target.any()
 
 

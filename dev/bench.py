@@ -135,7 +135,9 @@ def bench_workloads(chosen: list[Workload], peers: list[str]) -> list[Row]:
 
 def bench_sweeps(chosen: list[Workload], peers: list[str]) -> list[Row]:
     charted = {w.name for w in chosen if f"{w.op} {w.name}".startswith(sweeps.CHARTED)}
-    rows = run([(w, peers if w.op == "softmax" and w.name in charted else ["aten"]) for w in chosen])
+    rows = run(
+        [(w, peers if w.op == "softmax" and w.name in charted else ["aten"]) for w in chosen]
+    )
     series: dict[str, dict[str, float]] = {}
     for row in rows:
         name, point = row["name"].rsplit(" ", 1)
@@ -230,7 +232,9 @@ def main() -> None:
         "sweeps": lambda: bench_sweeps(choose(sweeps.workloads()), args.peers),
         "host": lambda: bench_host(choose(small_workloads())),
         "scale": lambda: bench_scale(choose(workloads.load())),
-        "programs": lambda: bench_programs([p for p in programs.PROGRAMS if re.search(args.name, p)]),
+        "programs": lambda: bench_programs(
+            [p for p in programs.PROGRAMS if re.search(args.name, p)]
+        ),
     }
     if unknown := set(args.modes) - set(modes):
         parser.error(f"unknown modes {sorted(unknown)}; they are {', '.join(modes)}")

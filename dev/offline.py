@@ -60,7 +60,9 @@ def serve(file: str) -> None:
 
 def call(workload: workloads.Workload) -> None:
     """On memory that is never touched, so that real sizes cost nothing."""
-    inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in workload.inputs("meta")]
+    inputs = [
+        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in workload.inputs("meta")
+    ]
     workload.gemskit()(*inputs)
 
 

@@ -77,7 +77,7 @@ def swin() -> Step:
     from torchvision.models import swin_t
 
     with torch.device("cuda"):
-        model = swin_t(stochastic_depth_prob=0.0).half()
+        model = swin_t().half().eval()  # which only turns off its random dropping of blocks
         images, labels = torch.randn(128, 3, 224, 224).half(), torch.randint(1000, (128,))
     return _trained(lambda: functional.cross_entropy(model(images), labels), *model.parameters())
 

@@ -1,4 +1,4 @@
-"""Workloads of one size in bytes and many shapes, to find the cliffs between the benchmark's rows."""
+"""Workloads of one size and many shapes, to find the cliffs between the benchmark's rows."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -57,7 +57,8 @@ def chart(rows: list[dict[str, Any]], card: str, path: str) -> None:
             [row["us"]["copy"] / row["us"][name] for row in timed],
             marker=".",
             label="torch.compile" if name == "compile" else name,
-            **({"linewidth": 2.2, "zorder": 3} if name == "gemskit" else {"linewidth": 0.9}),
+            linewidth=2.2 if name == "gemskit" else 0.9,
+            zorder=3 if name == "gemskit" else 2,
         )
     axes.set_xscale("log", base=2)
     axes.set(xlabel="row length", ylabel="share of copy", ylim=(0, 1.05))

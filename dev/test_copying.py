@@ -52,7 +52,9 @@ def test_the_tests_travel_into_a_sub_package(tmp_path):
     for package in (folder, folder.parent):
         (package / "__init__.py").touch()
     selection = "matches_aten and addmv and float32"
-    assert "1 passed" in python(tmp_path, "-m", "pytest", folder / "test_gemskit.py", "-k", selection)
+    assert "1 passed" in python(
+        tmp_path, "-m", "pytest", folder / "test_gemskit.py", "-k", selection
+    )
 
 
 def test_import_needs_only_torch_and_a_plain_cpu_gets_aten(tmp_path):
@@ -121,7 +123,9 @@ def test_install(tmp_path, source):
     assert "passed" in python(tmp_path, "-m", "gemskit", PYTHONPATH=str(tmp_path / "site"))
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
 def test_a_pages_examples_run_and_its_links_lead_somewhere(tmp_path, page):
     text = page.read_text()
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):

@@ -77,15 +77,21 @@ RULES = {
         "large": lambda k: all(math.prod(shape) <= 1024 for shape in shapes(k["ttir"])),
         "other": lambda k: all(len(operands) < 3 for operands, _ in accesses(k, "load")),
         "masked gather": lambda k: only_blocks(k, r"tt\.load (%\S+),"),
-        "scatter": lambda k: only_blocks(k, r"tt\.store (%\S+),")
-        and all(len(operands) == 3 for operands, _ in accesses(k, "store")),
+        "scatter": lambda k: (
+            only_blocks(k, r"tt\.store (%\S+),")
+            and all(len(operands) == 3 for operands, _ in accesses(k, "store"))
+        ),
         "grid": lambda k: len(k["grid"]) == 1 and k["grid"][0] <= max(192, k["elements"] / 4096),
     },
     "spacemit": SHARED
     | {
         "large": lambda k: all(math.prod(shape) <= 8192 for shape in shapes(k["ttir"])),
-        "narrow": lambda k: all(shape[axis] >= 64 for shape, axis in reductions(k) if max(shape) > 1)
-        and all(math.prod(shape) >= 64 for _, shape in accesses(k, "load") + accesses(k, "store")),
+        "narrow": lambda k: (
+            all(shape[axis] >= 64 for shape, axis in reductions(k) if max(shape) > 1)
+            and all(
+                math.prod(shape) >= 64 for _, shape in accesses(k, "load") + accesses(k, "store")
+            )
+        ),
         "no other": lambda k: all(len(operands) != 2 for operands, _ in accesses(k, "load")),
         "sign test": lacks(r"arith\.cmpi s(ge|le)"),
         "half": lacks(r"(arith\.(add|sub|mul|div|max\w*)f|math\.\w+) .*xf16>"),
@@ -101,14 +107,18 @@ def broken(vendor, launch):
 @pytest.mark.parametrize("vendor", ["kunlunxin", pytest.param("spacemit", marks=modern)])
 def test_every_kernel_compiles_and_keeps_its_vendors_rules(vendor):
     source = Path(__file__).parent.with_name(f"kernels_{vendor}.py").read_text()
-    assert {launch["name"] for launch in offline(vendor)} == set(re.findall(r"def (\w+)\(\s*out,", source))
+    assert {launch["name"] for launch in offline(vendor)} == set(
+        re.findall(r"def (\w+)\(\s*out,", source)
+    )
     for launch in offline(vendor):
         assert accesses(launch, "store"), "the IR is not read as it should be"
         assert (launch["name"], broken(vendor, launch)) == (launch["name"], [])
         assert not re.search(r"tt\.gather|make_tensor_ptr|f64|scf\.if", launch["ttir"])
 
 
-@pytest.mark.parametrize("vendor, rule", [(vendor, rule) for vendor in RULES for rule in RULES[vendor]])
+@pytest.mark.parametrize(
+    "vendor, rule", [(vendor, rule) for vendor in RULES for rule in RULES[vendor]]
+)
 def test_each_rule_catches_a_kernel_that_breaks_it(vendor, rule):
     assert broken(vendor, offline("faulty")["none"]) == []
     assert rule in broken(vendor, offline("faulty")[rule])
@@ -191,7 +201,10 @@ interpreted = pytest.mark.skipif(not INTERPRETED or DEVICE != "cpu", reason="nee
 @modern
 @pytest.mark.parametrize("trap", TRAPS)
 def test_each_trap_bites(trap):
-    with trap(), pytest.raises((AssertionError, ValueError, triton.runtime.errors.InterpreterError)):
+    with (
+        trap(),
+        pytest.raises((AssertionError, ValueError, triton.runtime.errors.InterpreterError)),
+    ):
         check(TRAPS[trap], "nvidia")
 
 

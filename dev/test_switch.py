@@ -152,7 +152,7 @@ def test_what_the_kernels_do_not_take_goes_to_aten(call, paths):
     ],
 )
 def test_errors_are_atens_own(call):
-    with pytest.raises(Exception) as off:  # noqa: B017
+    with pytest.raises(Exception) as off:
         call(matrix())
     with gemskit.use_gems(), pytest.raises(off.type) as on:
         call(matrix())
@@ -166,19 +166,21 @@ def test_a_direct_call_that_goes_to_aten_does_not_recurse():
 
 
 def test_an_unknown_name_lists_the_names():
-    with pytest.raises(ValueError, match="sofmax.*softmax, softmax_backward, addmv"):
+    with pytest.raises(ValueError, match=r"sofmax.*softmax, softmax_backward, addmv"):
         gemskit.enable(["addmv", "sofmax"])
     assert not gemskit._enabled
 
 
 def test_an_old_torch_is_told_so(monkeypatch):
     monkeypatch.delattr(torch.library, "get_kernel")
-    with pytest.raises(RuntimeError, match="needs torch 2.9"):
+    with pytest.raises(RuntimeError, match="needs torch"):
         gemskit.enable()
     assert_close(gemskit.softmax(torch.zeros(2, device=DEVICE)).tolist(), [0.5, 0.5])
 
 
 def test_a_kernels_failure_is_not_hidden():
-    with mock.patch.object(gemskit._load("nvidia")._Launch, "__call__", side_effect=RuntimeError("broken")):
+    with mock.patch.object(
+        gemskit._load("nvidia")._Launch, "__call__", side_effect=RuntimeError("broken")
+    ):
         with gemskit.use_gems(), pytest.raises(RuntimeError, match="broken"):
             matrix().softmax(0)

@@ -198,7 +198,9 @@ def test_dtypes_that_no_kernel_takes_go_to_aten(paths):
     for name in ("addmv", "slice_backward", "unfold_backward"):
         ours, theirs = (lambda x, f=f: f(x).abs() for f in CALLS[name])
         compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
-        assert_close([with_gradient(f, x) for f in (ours, compiled)], [with_gradient(theirs, x)] * 2)
+        assert_close(
+            [with_gradient(f, x) for f in (ours, compiled)], [with_gradient(theirs, x)] * 2
+        )
     assert not paths
 
 
