@@ -199,6 +199,7 @@ while hasattr(getattr(torch.ops, _namespace), "softmax"):  # a second copy, or a
     _namespace += "_"
 _library = torch.library.Library(_namespace, "FRAGMENT")
 _OPS: dict[str, "_Op"] = {}
+_is_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping jit.trace
 _interpreter_lock = threading.RLock()
 
 
@@ -206,7 +207,7 @@ def _route(tensors: tuple[Tensor, ...]) -> str:
     """The cheapest way to run a call that whatever watches it can follow: straight to the "kernel",
     through "autograd", as a registered op through the "dispatcher", or by "aten"."""
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    if transformed or torch._C._is_tracing():
+    if transformed or _is_tracing():
         return "aten"
     watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
     route = "dispatcher" if watched else "kernel"

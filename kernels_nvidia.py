@@ -131,7 +131,7 @@ def _store(pointers, values, mask, CACHE: tl.constexpr = _NORMAL):
 
 
 @triton.constexpr_function
-def _sum_type(*pointers: Any) -> Any:
+def _sum_type(*pointers: tl.pointer_type) -> tl.dtype:
     return tl.float64 if any(p.element_ty == tl.float64 for p in pointers) else tl.float32
 
 
@@ -641,8 +641,8 @@ def _unfold_backward(
     """One program writes a tile of the result, each element gathering the windows that cover it,
     TAPS at a time.
 
-    A position on the axis is seen as (hop, offset), with hops `leap` steps apart. Neighbouring offsets
-    are neighbours in a window too, so their loads vectorise.
+    A position on the axis is seen as (hop, offset), with hops `leap` steps apart. Neighbouring
+    offsets are neighbours in a window too, so their loads vectorise.
     """
     outer, windows, inner, size, length, step, first, phase, leap, hops, taps = _decode(sizes)
     pitch = leap * step

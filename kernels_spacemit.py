@@ -246,8 +246,8 @@ def upsample_nearest1d_backward(grad: _View, inputs: int, ratio: float) -> _Laun
 
 @_kernel
 def _unfold_backward(
-    out, grad, rows: _Size, cols: _Size, windows: _Size, inner: _Size, size: _Size, begin: _Size, step: _Size,
-    ROWS: tl.constexpr, COLS: tl.constexpr, OVERLAP: tl.constexpr,
+    out, grad, rows: _Size, cols: _Size, windows: _Size, inner: _Size, size: _Size, begin: _Size,
+    step: _Size, ROWS: tl.constexpr, COLS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Each turn writes a tile of (outer, length * inner), from the windows that cover it."""
     first, stop = _my_run(tl.cdiv(rows, ROWS) * tl.cdiv(cols, COLS))

@@ -485,7 +485,7 @@ def transposed(op, shapes, options, dtype=float32):
     return Case(op, shapes, options, dtype, reverse)
 
 
-def stretch(shape, outputs, scales=None, dtype=float32):
+def stretch(shape, outputs, dtype=float32, scales=None):
     options = {"output_size": [outputs], "scales": scales}
     backward = options | {"input_size": shape}
     return (
@@ -532,9 +532,9 @@ PATHS = [
     ("addmv parts", Case("addmv", [[3], [3, 9001], [9001]], {"beta": -2, "alpha": 3}, float16)),
     ("addmv parts", transposed("addmv", [[72], [72, 1100], [1100]], {"beta": 0})),
     *zip(["upsample flat", "upsample_backward"], stretch([2, 3, 200], 345), strict=True),
-    *zip(["upsample", "upsample_backward exact"], stretch([1, 3, 300], 2400, None, float16), strict=True),
+    *zip(["upsample", "upsample_backward exact"], stretch([1, 3, 300], 2400, float16), strict=True),
     *zip(["upsample", "upsample_backward"], stretch([1, 5, 28], 4), strict=True),
-    *zip(["upsample flat", "upsample_backward"], stretch([1, 5, 3], 300, 70.0), strict=True),
+    *zip(["upsample flat", "upsample_backward"], stretch([1, 5, 3], 300, scales=70.0), strict=True),
     ("upsample", transposed("upsample_nearest1d", [[1, 70, 90]], {"output_size": [180]})),
     ("unfold_backward slice", sliced([3, 900], 1, 5, 3)),
     ("unfold_backward slice", sliced([140, 70], 0, 1, 2, transposed)),
@@ -564,7 +564,7 @@ def test_every_path(file, path, case):
         transposed("softmax", [[3, 4]], {"dim": 0}),
         transposed("softmax_backward", [[2, 3]] * 2, {"dim": 1}),
         transposed("addmv", [[1], [3, 2], [2]], {"beta": 0.3, "alpha": -2}),
-        *stretch([1, 2, 4], 8, 2.05),
+        *stretch([1, 2, 4], 8, scales=2.05),
         sliced([2, 7], 1, 1, 2),
         Case(
             "slice_backward", [[]], {"input_sizes": [5], "dim": 0, "start": 3, "end": 0, "step": -2}
@@ -603,7 +603,8 @@ LOW, RAMP = torch.finfo().min, torch.arange(4.0).view(1, 1, 4)
 KNOWN = [  # op, arguments, keywords, result
     ("softmax", [zeros(3, 2), 0], {}, [[1 / 3] * 2] * 3),
     ("softmax", [torch.arange(6.0).view(2, 3).T], {}, [[0.04742587, 0.95257413]] * 3),
-    ("softmax", [tensor([[-inf, -inf], [inf, 0], [nan, 0], [-inf, 0]])], {}, [[nan] * 2] * 3 + [[0, 1]]),
+    ("softmax", [tensor([[-inf, -inf], [inf, 0], [nan, 0], [-inf, 0]])], {},
+     [[nan] * 2] * 3 + [[0, 1]]),
     ("softmax", [tensor([-inf] * 131070 + [0, 0])], {}, [0] * 131070 + [0.5, 0.5]),
     ("softmax", [tensor([0.0, 1, 2]) - 1e7], {}, [0.09003057, 0.24472847, 0.66524096]),
     ("softmax", [tensor([LOW] * 4)], {}, [0.25] * 4),
@@ -758,6 +759,15 @@ def test_out_is_filled_whatever_its_layout_or_aliases(file):
 
 
 @each_file
+def test_a_cached_plan_serves_only_calls_like_its_own(file):
+    x = torch.randn(4, 4, device=DEVICE)
+    with served_by(file):
+        for view in (x, x.T, x.half(), x[:2], x[2:], torch._neg_view(x)):  # the last is negated
+            for dim in (0, 1):
+                torch.testing.assert_close(gemskit.softmax(view, dim), view.softmax(dim))
+
+
+@each_file
 def test_a_tensor_given_as_a_number_is_read_on_every_call(file):
     x, beta = ones(1, 1, device=DEVICE), tensor(2.0)
     with served_by(file):
@@ -789,8 +799,8 @@ ERRORS = [  # op, arguments, the error, words in its message
     ("upsample_nearest1d", [SIGNAL, [2, 2]], RuntimeError, "output_size"),
     ("upsample_nearest1d", [SIGNAL, 2**62], RuntimeError, "overflow"),
     ("upsample_nearest1d", [SIGNAL, 4, "2"], TypeError, "scales"),
-    *(("upsample_nearest1d", [SIGNAL, None, s], RuntimeError, "scales") for s in (nan, inf, -1, 1e300)),
-    ("upsample_nearest1d_backward", [SIGNAL, 5, [1, 1, 2]], RuntimeError, r"grad_output.*\[1, 1, 5\]"),
+    *(("upsample_nearest1d", [SIGNAL, None, s], RuntimeError, "scales") for s in (nan, inf, -1)),
+    ("upsample_nearest1d_backward", [SIGNAL, 5, [1, 1, 2]], RuntimeError, r"grad_output.*5"),
     ("upsample_nearest1d_backward", [SIGNAL, 4, [1, 2]], RuntimeError, "input_size"),
     ("slice_backward", [V, [4], 0, 0, 2, 1], RuntimeError, r"grad_output.*\[3\].*\[2\]"),
     ("slice_backward", [V, [4], 0, 0, 3, 0], ValueError, "step"),

@@ -15,9 +15,10 @@ import numpy
 import pytest
 import torch
 import triton
+import triton.language as tl
 from triton.runtime import interpreter
 
-from test_gemskit import DEVICE, INTERPRETED, OPS, PATHS, Case, cases, check, for_all, unfold
+from test_gemskit import DEVICE, INTERPRETED, OPS, PATHS, cases, check, for_all
 
 VENDORS = ["kunlunxin", "spacemit"]
 modern = pytest.mark.skipif(triton.__version__.startswith("3.0"), reason="needs Triton 3.6")
@@ -188,24 +189,28 @@ def large_grids_are_dropped():
     return mock.patch.object(interpreter.GridExecutor, "__call__", faulty)
 
 
-TRAPS = {  # and a call on which each trips the NVIDIA file, which does not guard against it
-    garbage_in_masked_lanes: Case("softmax", [[3, 5]], {"dim": 1}),
-    sums_stop_at_8192_lanes: Case("softmax", [[16384]], {"dim": 0}),
-    no_index_is_negative: unfold([3, 9], 1, 3, 1),
-    large_grids_are_dropped: Case("softmax", [[513, 1024]], {"dim": 1}),
-}
+TRAPS = [garbage_in_masked_lanes, sums_stop_at_8192_lanes, no_index_is_negative]
+TRAPS += [large_grids_are_dropped]
 interpreted = pytest.mark.skipif(not INTERPRETED or DEVICE != "cpu", reason="needs the interpreter")
+
+
+@triton.jit
+def careless(out, x):
+    """Breaks the rule behind each trap."""
+    if tl.program_id(0) == 0:
+        lanes = tl.arange(0, 16384)
+        values = tl.load(x + lanes, lanes < 10000, 0.0)
+        tl.store(out, tl.sum(tl.where(lanes - 5 >= 0, values, 0.0), 0))
 
 
 @interpreted
 @modern
-@pytest.mark.parametrize("trap", TRAPS)
+@pytest.mark.parametrize("trap", [contextlib.nullcontext, *TRAPS])
 def test_each_trap_bites(trap):
-    with (
-        trap(),
-        pytest.raises((AssertionError, ValueError, triton.runtime.errors.InterpreterError)),
-    ):
-        check(TRAPS[trap], "nvidia")
+    out = torch.zeros(1)
+    with trap():
+        careless[(513,)](out, torch.ones(10000))
+    assert (out.item() == 9995) == (trap is contextlib.nullcontext)
 
 
 @interpreted

@@ -183,6 +183,8 @@ TRANSFORMS = {
     "lazy zero gradient": lambda f, x: with_gradient(lambda x: f(x).sgn(), x.requires_grad_()),
     "inference mode": lambda f, x: torch.inference_mode()(f)(x),
 }
+if not hasattr(torch.jit, "trace"):
+    del TRANSFORMS["jit.trace"]
 
 
 @each_op
