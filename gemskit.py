@@ -25,6 +25,7 @@ kernels cannot start gets aten and one warning. Two environment variables, read 
     TRITON_INTERPRET=1                                run the kernels on a CPU, slowly
 """
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -58,6 +59,7 @@ __all__ = [
 
 _aten = torch.ops.aten
 _Launcher = Callable[..., object]
+_SIZES = (list, tuple)  # torch.Size is a tuple
 _HALVES = (torch.float16, torch.bfloat16)
 
 # ---- What a kernel file exports ------------------------------------------------------------------
@@ -199,7 +201,7 @@ while hasattr(getattr(torch.ops, _namespace), "softmax"):  # a second copy, or a
     _namespace += "_"
 _library = torch.library.Library(_namespace, "FRAGMENT")
 _OPS: dict[str, "_Op"] = {}
-_is_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping jit.trace
+_is_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # torch is dropping jit.trace
 _interpreter_lock = threading.RLock()
 
 
@@ -253,7 +255,7 @@ class _Plan(NamedTuple):
             source = tensor.untyped_storage()
             if -source.nbytes() < source.data_ptr() - target.data_ptr() < target.nbytes():
                 return False
-        return out.is_contiguous()
+        return out.is_contiguous() and not _frozen(out)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
@@ -325,15 +327,14 @@ class _Op:
 
     def plan(self, args: tuple) -> _Plan | None:
         """None if no kernel takes the call. Checks cost more than a launch, so this is cached."""
-        layout: list[Any] = [self]
-        for tensor in args[: self.count]:
-            layout += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-        options = args[self.count :]
-        if self.count == 1:  # only these ops take lists
-            options = tuple([tuple(arg) if type(arg) is list else arg for arg in options])
+        layout, options = [self], args[self.count :]
+        if self.count == 1:  # only these ops take sizes; 5.0 must not pass for a 5 seen before
+            options = tuple([(*x, *map(type, x)) if isinstance(x, _SIZES) else x for x in options])
         try:
+            for tensor in args[: self.count]:
+                layout += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
             memo = _memo(tuple(layout), *options)
-        except TypeError:  # unhashable: `check` says what is wrong with it
+        except (RuntimeError, TypeError):  # shapeless or unhashable: `check` says what is wrong
             memo = []
         if memo:
             return memo[0]
@@ -394,8 +395,8 @@ def _check_tensors(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.layout != torch.strided:
-            raise RuntimeError(f"{name} must be dense, but its layout is {tensor.layout}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise RuntimeError(f"{name} must be dense, not sparse or nested ({tensor.layout})")
         if tensor.dtype != first.dtype or tensor.device != first.device:
             raise RuntimeError(
                 f"{name} is {tensor.dtype} on {tensor.device}, "
@@ -427,10 +428,11 @@ def _number(name: str, value: Any) -> Any:
 
 
 def _sizes(name: str, values: Sequence[int]) -> list[int]:
-    if not isinstance(values, (list, tuple)):
+    if not isinstance(values, _SIZES):
         raise TypeError(f"{name} must be a list or tuple of integers, not {values!r}")
     sizes = [_integer(name, value) for value in values]
-    if not all(0 <= size < 2**63 for size in sizes):
+    bounded = torch.compiler.is_compiling() or max(sizes, default=0) < 2**63  # no guard on a symbol
+    if not bounded or any(size < 0 for size in sizes):
         raise RuntimeError(f"{name} must lie between 0 and 2**63 - 1, but is {sizes}")
     return sizes
 
@@ -451,10 +453,16 @@ def _expand(name: str, tensor: Tensor, shape: list[int]) -> Tensor:
     return tensor.expand(shape)
 
 
+def _frozen(out: Tensor) -> bool:
+    return out.is_inference() and not torch.is_inference_mode_enabled()
+
+
 def _assign(out: Tensor, result: Tensor) -> Tensor:
     _check_tensors(result=result, out=out)
     if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
         raise RuntimeError("out= has no gradient, but an argument requires one")
+    if not torch.compiler.is_compiling() and _frozen(out):
+        raise RuntimeError("out is an inference tensor, and cannot change outside inference mode")
     if out.shape != result.shape:
         if out.numel():
             raise RuntimeError(f"out has shape {list(out.shape)}, not {list(result.shape)}")
@@ -620,6 +628,8 @@ class _Addmv(_Op):
         beta, alpha = _number("beta", beta), _number("alpha", alpha)
         if (isinstance(beta, complex) or isinstance(alpha, complex)) and not mat.is_complex():
             raise RuntimeError(f"beta and alpha must be real for {mat.dtype}: {beta} and {alpha}")
+        if mat.is_floating_point():
+            beta, alpha = beta * 1.0, alpha * 1.0
         return _expand("input", input, [mat.size(0)]), mat, vec, beta, alpha
 
     def result(self, input: Tensor, mat: Tensor, *_: Any) -> tuple:
@@ -628,7 +638,7 @@ class _Addmv(_Op):
     def launcher(self, kernels: ModuleType, *args: Any) -> _Launcher:
         input, mat, vec, beta, alpha = args
         if alpha and mat.numel():
-            return kernels.addmv(_view(input), _view(mat, 1), _view(vec), float(beta), float(alpha))
+            return kernels.addmv(_view(input), _view(mat, 1), _view(vec), beta, alpha)
         return (lambda out, input, *_: torch.mul(input, beta, out=out)) if beta else _zero
 
     def aten(self, input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> Tensor:
@@ -640,10 +650,13 @@ class _Addmv(_Op):
         return args[1:3]
 
     def gradients(self, call: Callable, ctx: Any, grad: Tensor, beta: Any, alpha: Any) -> tuple:
-        (mat, vec), needs = ctx.saved_tensors, ctx.needs_input_grad
+        (mat, vec), needs, of_mat = ctx.saved_tensors, ctx.needs_input_grad, None
+        if needs[1]:
+            of_mat = torch.outer(grad, vec) if alpha else torch.zeros_like(mat)
+            of_mat = of_mat if alpha == 1 else of_mat * alpha
         return (
             grad * beta if needs[0] else None,
-            torch.outer(grad * alpha, vec) if needs[1] else None,
+            of_mat,
             call(self, vec.detach(), mat.t(), grad, 0, alpha) if needs[2] else None,
         )
 
@@ -681,10 +694,10 @@ def _stretch(inputs: int, output_size: Any, scales: Any) -> tuple[list[int], flo
     """`output_size` as a list, and `scales` if it counts."""
     scales = None if scales is None else float(_number("scales", scales))
     if output_size is None:
-        if scales is None or not 0 < inputs * scales < 2**63:
+        if scales is None or not 0 < scales < 2**63:
             raise RuntimeError(f"without output_size, scales must be positive and finite: {scales}")
-        output_size = int(inputs * scales)
-    sizes = output_size if isinstance(output_size, (list, tuple)) else [output_size]
+        output_size = torch.sym_int(inputs * scales)
+    sizes = output_size if isinstance(output_size, _SIZES) else [output_size]
     sizes = _sizes("output_size", sizes)
     if len(sizes) != 1 or sizes[0] < 1 or inputs < 1:
         raise RuntimeError(f"input and output_size need one positive length: {inputs} and {sizes}")
@@ -709,7 +722,7 @@ class _Upsample(_Op):
         _check_tensors(input=input)
         if input.dim() != 3 or not input.size(1):
             raise RuntimeError(f"input must be (batch, channels > 0, length): {list(input.shape)}")
-        return input, *_stretch(input.size(2), output_size, scales)
+        return input, *_stretch(_integer("length", input.size(2)), output_size, scales)
 
     def result(self, input: Tensor, output_size: list[int], _: Any) -> tuple:
         return [*input.shape[:2], *output_size], input.dtype
@@ -770,7 +783,7 @@ def slice_backward(
 
     Unlike in aten, the bounds follow all of Python's rules: None and negative steps work.
     """
-    if step is None or _integer("step", step) >= 0:
+    if step is None or (step := _integer("step", step)) >= 0:
         return _slice_backward.call(grad_output, input_sizes, dim, start, end, step)
     start = None if start is None else -1 - _integer("start", start)  # the same slice, mirrored
     end = None if end is None else -1 - _integer("end", end)
@@ -874,6 +887,8 @@ _slice_backward, _unfold_backward = _SliceBackward(), _UnfoldBackward()
 # ---- The switch ----------------------------------------------------------------------------------
 
 _enabled: dict[str, torch.library.Library] = {}
+_wanted: collections.Counter[str] = collections.Counter()  # by how many callers, for each op
+_switch_lock = threading.Lock()
 
 
 def enable(ops: Iterable[str] | str | None = None) -> None:
@@ -881,6 +896,25 @@ def enable(ops: Iterable[str] | str | None = None) -> None:
 
     A call that the kernels do not take still reaches aten. Needs torch 2.9.
     """
+    _want(_names(ops), +1)
+
+
+def disable() -> None:
+    """Give every op back to aten."""
+    _want(list(_wanted.elements()), -1)
+
+
+@contextlib.contextmanager
+def use_gems(ops: Iterable[str] | str | None = None) -> Iterator[None]:
+    """`enable(ops)` for a block. An op stays on while another block or `enable` still wants it."""
+    _want(names := _names(ops), +1)
+    try:
+        yield
+    finally:
+        _want(names, -1)
+
+
+def _names(ops: Iterable[str] | str | None) -> list[str]:
     names = list(_OPS) if ops is None else [ops] if isinstance(ops, str) else list(ops)
     if unknown := [name for name in names if name not in _OPS]:
         raise ValueError(f"unknown ops {unknown}; the names are {', '.join(_OPS)}")
@@ -888,36 +922,22 @@ def enable(ops: Iterable[str] | str | None = None) -> None:
         raise RuntimeError(
             f"the switch needs torch 2.9, not {torch.__version__}; direct calls work"
         )
+    return names if torch.cuda.is_available() or backend("cpu") != "aten" else []
+
+
+def _want(names: list[str], change: int) -> None:
     key = "CUDA" if torch.cuda.is_available() else "CPU"
-    if key == "CPU" and backend("cpu") == "aten":
-        return
-    with warnings.catch_warnings():
+    with _switch_lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name in set(names) - set(_enabled):
-            library = _enabled[name] = torch.library.Library("aten", "IMPL")
-            for overload in _OPS[name].overloads or (_OPS[name].aten,):
-                override = _override(_OPS[name], overload, key)
-                library.impl(overload, override, key, with_keyset=True, allow_override=True)
-
-
-def disable() -> None:
-    """Give every op back to aten."""
-    while _enabled:
-        _enabled.popitem()[1]._destroy()
-
-
-@contextlib.contextmanager
-def use_gems(ops: Iterable[str] | str | None = None) -> Iterator[None]:
-    """`enable(ops)` for a block. Afterwards exactly those ops are on that were on before."""
-    before = set(_enabled)
-    try:
-        enable(ops)
-        yield
-    finally:
-        for name in set(_enabled) - before:
-            _enabled.pop(name)._destroy()
-        if before - set(_enabled):
-            enable(before)
+        for name in names:
+            _wanted[name] = max(_wanted[name] + change, 0)
+            if _wanted[name] and name not in _enabled:
+                library = _enabled[name] = torch.library.Library("aten", "IMPL")
+                for overload in _OPS[name].overloads or (_OPS[name].aten,):
+                    override = _override(_OPS[name], overload, key)
+                    library.impl(overload, override, key, with_keyset=True, allow_override=True)
+            elif not _wanted[name] and name in _enabled:
+                _enabled.pop(name)._destroy()
 
 
 def _override(op: _Op, overload: Any, key: str) -> Callable[..., Tensor]:

@@ -48,6 +48,7 @@ def _encode(value: Any, constants: tuple[int, ...]) -> Any:
 
 @triton.jit
 def _decode(values):
+    """Each is int32 if it fits, whatever INDEX is: multiply one by an index, never by another."""
     return [(value + 0) >> 1 for value in values]  # + 0: the interpreter holds 2^31 as uint32
 
 
@@ -528,11 +529,11 @@ def _upsample(
 ):
     """One program writes COLS outputs of ROWS rows, which share the index arithmetic. With one
     row, its outputs run on into the next rows, so that its stores stay aligned."""
-    rows, inputs, outputs = _decode(sizes)
+    rows, inputs, outputs, elements = _decode(sizes)
     program = tl.program_id(0).to(INDEX)
     if ROWS == 1:
         flat = (program * COLS + tl.arange(0, COLS))[None, :]
-        row, o, mask = flat // outputs, flat % outputs, flat < rows * outputs
+        row, o, mask = flat // outputs, flat % outputs, flat < elements
     else:
         program, o = _block(program, outputs, COLS)
         row, o = (program * ROWS + tl.arange(0, ROWS))[:, None], o[None, :]
@@ -559,7 +560,8 @@ def upsample_nearest1d(x: _View, outputs: int, ratio: float) -> _Launcher:
     *tile, warps = _upsample_tile(x, outputs, ratio)
     programs = _programs((1, rows * outputs) if tile[0] == 1 else (rows, outputs), tile)
     reach = max(x.reach, rows * outputs, (outputs + tile[1]) * ratio)
-    return _Launch(_upsample, programs, warps, reach, (ratio, (*x.sizes, outputs), x.walks), tile)
+    args = (ratio, (*x.sizes, outputs, rows * outputs), x.walks)
+    return _Launch(_upsample, programs, warps, reach, args, tile)
 
 
 @triton.jit
@@ -644,13 +646,13 @@ def _unfold_backward(
     A position on the axis is seen as (hop, offset), with hops `leap` steps apart. Neighbouring
     offsets are neighbours in a window too, so their loads vectorise.
     """
-    outer, windows, inner, size, length, step, first, phase, leap, hops, taps = _decode(sizes)
+    all_hops, windows, inner, size, length, step, first, phase, leap, hops, taps = _decode(sizes)
     pitch = leap * step
     program, i = _block(tl.program_id(0).to(INDEX), inner, INNER)
     program, offset = _block(program, pitch, OFFSETS)
     flat = (program * HOPS + tl.arange(0, HOPS))[:, None, None]
     o, hop, offset, i = flat // hops, flat % hops, offset[None, :, None], i[None, None, :]
-    position, live = hop * pitch + offset, (flat < outer * hops) & (i < inner)
+    position, live = hop * pitch + offset, (flat < all_hops) & (i < inner)
     if SLICE:
         mask = live & _within(hop - first, windows)
         values = _load(grad, walks, (o, hop - first, i), mask, 0)
@@ -694,14 +696,15 @@ def _unfold_tile(grad: _View, length: int, step: int) -> tuple[int, ...]:
 
 
 def unfold_backward(grad: _View, length: int, start: int, step: int) -> _Launcher:
-    outer, _, inner, size = grad.sizes
+    outer, windows, inner, size = grad.sizes
     *tile, leap, warps = _unfold_tile(grad, length, step)
     hops, taps = _cdiv(length, leap * step), leap - 1 + _cdiv(size, step)
-    sizes = (*grad.sizes, length, step, *divmod(start, step), leap, hops, taps)
+    first, phase = divmod(start, step)
+    sizes = (outer * hops, windows, inner, size, length, step, first, phase, leap, hops, taps)
     programs = _programs((outer * hops, leap * step, inner), tile)
     # A tap's two halves each overshoot the view before they cancel.
     overshoot = (taps + tile[3] + leap) * (grad.walks[1][0] + step * (grad.walks[3][0] + 1))
     reach = max(grad.reach, outer * length * inner) + overshoot * (size > step)
-    # A program keeps its window, and compiling that in saves a third of each tap's arithmetic.
+    # A model keeps its window size, and compiling it in saves a third of each tap's arithmetic.
     args, window = (sizes, grad.walks), (size, step, leap, taps) if size > step else ()
     return _Launch(_unfold_backward, programs, warps, reach, args, (*tile, size == 1), window)

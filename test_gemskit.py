@@ -15,6 +15,7 @@ import inspect
 import math
 import os
 import platform
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -616,6 +617,7 @@ KNOWN = [  # op, arguments, keywords, result
      [[0.25, -0.25], [-0.1875, 0.1875]]),
     ("addmv", [tensor([nan, inf]), ones(2, 3), ones(3)], {"beta": 0}, [3, 3]),
     ("addmv", [ones(2), ones(2, 3) * nan, ones(3)], {"alpha": 0}, [1, 1]),
+    ("addmv", [ones(1), ones(1, 1), ones(1)], {"beta": 2**70, "alpha": 0}, [2.0**70]),
     ("addmv", [ones(5), ones(5, 0), ones(0)], {"beta": 3}, [3] * 5),
     ("addmv", [ones(1).half(), ones(1, 4100).half(), ones(4100).half()], {"beta": 0}, [4100]),
     ("upsample_nearest1d", [RAMP, None, 2.05], {}, [[[0, 0, 0, 1, 1, 2, 2, 3]]]),
@@ -644,7 +646,9 @@ def on_device(args):
         torch.empty(0, dtype=x.dtype, device=DEVICE).set_(
             x.new_empty(0).set_(x.untyped_storage()).to(DEVICE, copy=True), 0, x.shape, x.stride()
         )
-        if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_meta
+        if isinstance(x, torch.Tensor)
+        and x.layout == torch.strided
+        and not (x.is_meta or x.is_nested)
         else x
         for x in args
     ]
@@ -720,6 +724,8 @@ def test_more_than_2_to_the_31_elements(file):
         assert torch.equal(gemskit.slice_backward(x, [rows, 1025], 1, 1, None, 1)[-1, 1:], ramp)
         result = gemskit.unfold_backward(x, [rows * 512 + 512], 0, 1024, 512)
         assert torch.equal(result[-1024:], ramp)
+        result = gemskit.unfold_backward(ramp[:3], [rows, 1026], 1, 3, 1)
+        assert result[-1, -3:].tolist() == [3, 3, 2]
 
 
 @gpu
@@ -765,6 +771,19 @@ def test_a_cached_plan_serves_only_calls_like_its_own(file):
         for view in (x, x.T, x.half(), x[:2], x[2:], torch._neg_view(x)):  # the last is negated
             for dim in (0, 1):
                 torch.testing.assert_close(gemskit.softmax(view, dim), view.softmax(dim))
+        gemskit.slice_backward(x, [4, 5], 1, 0, 4, 1)
+        with pytest.raises(TypeError, match="input_sizes"):
+            gemskit.slice_backward(x, [4, 5.0], 1, 0, 4, 1)
+
+
+@each_file
+def test_the_gradient_of_mat_is_scaled_last_and_is_zero_for_alpha_0(file):
+    mat = torch.full((1, 1), 2**-10, dtype=float16, device=DEVICE, requires_grad=True)
+    small = mat[0].detach()
+    with served_by(file):
+        for vec, alpha, expected in ((small, 1024, 128), (small * nan, 0, 0)):
+            result = gemskit.addmv(small, mat, vec, alpha=alpha)
+            assert torch.autograd.grad(result, mat, small * 0 + 128)[0].item() == expected
 
 
 @each_file
@@ -775,6 +794,8 @@ def test_a_tensor_given_as_a_number_is_read_on_every_call(file):
 
 
 V, M, SIGNAL = ones(3), ones(3, 3), ones(1, 1, 4)
+with warnings.catch_warnings(record=True):  # that nested tensors are a prototype
+    NESTED = torch.nested.nested_tensor([V, V[1:]])
 ERRORS = [  # op, arguments, the error, words in its message
     ("softmax", [M, 2], IndexError, r"dim .*\[-2, 1\].* 2"),
     ("softmax", [M, "1"], TypeError, "dim"),
@@ -783,6 +804,7 @@ ERRORS = [  # op, arguments, the error, words in its message
     ("softmax", [M, 0, True], RuntimeError, "half_to_float.*float32"),
     ("softmax", [M, 0, torch.int32], RuntimeError, "dtype.*int32"),
     ("softmax", [M.to_sparse()], RuntimeError, "input.*sparse"),
+    ("softmax", [NESTED], RuntimeError, "input.*nested"),
     ("softmax_backward", [M, V, 0], RuntimeError, r"grad_output.*\[3, 3\].*\[3\]"),
     ("softmax_backward", [M.half(), M, 0], RuntimeError, "grad_output.*float16"),
     ("softmax_backward", [M, M, -3], IndexError, "dim"),
@@ -845,6 +867,15 @@ def test_bad_out_is_left_alone(file, out, keywords, error, words):
             *on_device([V, M, V]), out=target.requires_grad_(out.requires_grad), **keywords
         )
     assert not target.any()
+
+
+@pytest.mark.parametrize("file", [FILES[0], "aten"])
+def test_an_inference_tensor_is_no_out_outside_inference_mode(file):
+    with torch.inference_mode():
+        out = zeros(3, device=DEVICE)
+    with routed_to(file), pytest.raises(RuntimeError, match="out is an inference tensor"):
+        gemskit.addmv(*on_device([V, M, V]), out=out)
+    assert not out.any()
 
 
 def test_public_names_and_signatures():

@@ -23,7 +23,7 @@ FAULTS = {
         ("plans ignore strides", "cached", "tensor.shape, tensor.stride(), ", "tensor.shape, "),
         ("negated views are not resolved", "cached", " or tensor.is_neg()", ""),
         ("out may overlap an input", "out_is", "if -source.nbytes() <", "if False and 0 <"),
-        ("a strided out is filled as dense", "out_is", "return out.is_contiguous()", "return True"),
+        ("a strided out is filled as dense", "out_is", "out.is_contiguous() and ", ""),
         ("no broadcast of the first input", "kunlunxin", "if self.broadcast is not None:", "if False:"),
         ("the ratio comes from the sizes alone", "known", "1 / scales if scales else ", ""),
         ("a negative step is off by one", "slice", '-1 - _integer("start"', '-_integer("start"'),
@@ -78,7 +78,9 @@ def caught(file: str, first: str, old: str, new: str) -> bool:
             if file in ("gemskit.py", path.name) or not path.name.startswith("kernels_"):
                 shutil.copy(path, folder)
         Path(folder, file).write_text(source.replace(old, new, 1))
-        # Only the order differs from a default run: pinned cases fail without a long shrink.
+        # The default run's examples, the likeliest first, and without the time spent shrinking.
+        tests = Path(folder, "test_gemskit.py")
+        tests.write_text(tests.read_text().replace(", Phase.shrink", ""))
         for selection in (
             f"{first} and not matches_aten",
             f"{first} and matches_aten",

@@ -103,13 +103,17 @@ def test_nesting_and_exceptions(paths):
             assert on() == ["softmax", "addmv"]
             raise KeyError
         assert on() == ["softmax"]
-        with gemskit.use_gems():
-            gemskit.disable()
-            assert on() == []
-        assert on() == ["softmax"]
+        gemskit.disable()
+        assert on() == []
+    first, second = gemskit.use_gems(), gemskit.use_gems("addmv")  # as two threads may overlap
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert on() == ["addmv"]
+    second.__exit__(None, None, None)
     assert on() == []
     gemskit.enable()
-    gemskit.enable()
+    with gemskit.use_gems():
+        gemskit.enable()
+    assert on() == ["softmax", "addmv"]
     gemskit.disable()
     assert on() == []
 

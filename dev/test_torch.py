@@ -29,8 +29,8 @@ CALLS = {
         lambda x: torch.addmv(x[0, 0], x, x[0], beta=2, alpha=0.5),
     ),
     "upsample_nearest1d": (
-        lambda x: gemskit.upsample_nearest1d(x[None], 3 * x.size(1)),
-        lambda x: aten.upsample_nearest1d(x[None], [3 * x.size(1)]),
+        lambda x: gemskit.upsample_nearest1d(x[None], None, 2.0),
+        lambda x: aten.upsample_nearest1d(x[None], [2 * x.size(1)], 2.0),
     ),
     "upsample_nearest1d_backward": (
         lambda x: gemskit.upsample_nearest1d_backward(x[None], x.size(1), (1, x.size(0), 2)),
@@ -108,7 +108,11 @@ def test_export(ours, theirs, strict):
         def forward(self, x):
             return ours(x)
 
-    exported, x = torch.export.export(Module(), (matrix(),), strict=strict), matrix()
+    rows = {"x": {0: torch.export.Dim("rows", min=3)}}
+    if ours is CALLS["upsample_nearest1d_backward"][0] and not strict:
+        rows = None  # aten's own op cannot take symbolic sizes there
+    exported = torch.export.export(Module(), (matrix(),), dynamic_shapes=rows, strict=strict)
+    x = matrix(rows=11 if rows else 5)
     assert_close(exported.module()(x), theirs(x))
 
 
