@@ -609,7 +609,7 @@ def _upsample_backward_tile(grad: _View, inputs: int, ratio: float) -> tuple[int
     exact = run in (1, 2, 4, 8, 16, 32) and ratio * run == 1 and outputs == inputs * run <= 2**24
     if exact:  # float32 counts exactly up to 2^24
         taps, size = run, 2048
-    else:  # lanes 8 bytes apart at most, or a warp's load would touch too many cache lines
+    else:  # lanes share a long run, or a warp's load would touch too many cache lines
         taps, size = _fit(run * grad.itemsize // 12, 16 if run < 200 else 64), 512
         size *= 1 if run >= 4 else 2 if run else 4  # more rows share the search for each run
     cols = _fit(inputs, size // taps // (64 if _transposed(grad) else _fit(rows, size // 128)))
@@ -702,7 +702,7 @@ def unfold_backward(grad: _View, length: int, start: int, step: int) -> _Launche
     first, phase = divmod(start, step)
     sizes = (outer * hops, windows, inner, size, length, step, first, phase, leap, hops, taps)
     programs = _programs((outer * hops, leap * step, inner), tile)
-    # A tap's two halves each overshoot the view before they cancel.
+    # An element's offset and a tap's each overshoot the view before they cancel.
     overshoot = (taps + tile[3] + leap) * (grad.walks[1][0] + step * (grad.walks[3][0] + 1))
     reach = max(grad.reach, outer * length * inner) + overshoot * (size > step)
     # A model keeps its window size, and compiling it in saves a third of each tap's arithmetic.

@@ -7,7 +7,6 @@ The kernels run on the accelerator if there is one, and otherwise in Triton's in
     python -m pytest test_gemskit.py -p test_gemskit --hypothesis-profile=fuzz   long, and fresh
 """
 
-import collections
 import contextlib
 import dataclasses
 import importlib
@@ -141,16 +140,6 @@ def served_by(file, **knobs):
             cache.cache_clear()
             stack.callback(cache.cache_clear)
         yield paths
-
-
-def pytest_terminal_summary(terminalreporter):
-    """How many examples reached each kernel path, where this file is loaded with -p."""
-    reached = collections.Counter()
-    for report in terminalreporter.getreports("passed"):
-        reached.update(dict(report.user_properties))
-    if settings.get_current_profile_name() == "fuzz":
-        for path, count in sorted(reached.items()):
-            terminalreporter.write_line(f"{count:7} {path}")
 
 
 # ---- Inputs --------------------------------------------------------------------------------------
@@ -474,11 +463,10 @@ if "nvidia" in FILES:
 
 
 @pytest.mark.parametrize("file, op, dtype", EVERYTHING, ids=lambda x: str(x).split(".")[-1])
-def test_matches_aten(file, op, dtype, request):
-    reached = collections.Counter()
-    for_all(cases(op, dtype, file), lambda case: reached.update({"(examples)", *check(case, file)}))
-    assert len(reached) > 1
-    request.node.user_properties += [(f"{file} {path}", count) for path, count in reached.items()]
+def test_matches_aten(file, op, dtype):
+    paths = []
+    for_all(cases(op, dtype, file), lambda case: paths.extend(check(case, file)))
+    assert paths
 
 
 def transposed(op, shapes, options, dtype=float32):

@@ -1,0 +1,63 @@
+"""Run test_gemskit.py's main property on every core for a set time, and count the kernel paths.
+
+python dev/fuzz.py [SECONDS]
+"""
+
+import collections
+import itertools
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import torch
+from hypothesis import Phase, given, settings
+
+import test_gemskit as tests
+
+
+def batch(job: tuple[str, str, torch.dtype, float]) -> tuple[collections.Counter[str], str]:
+    """Fresh examples of one op and dtype: the paths that passed, and the failure, if any."""
+    file, op, dtype, deadline = job
+    reached: collections.Counter[str] = collections.Counter()
+    examples = 200 if file == "nvidia" and dtype.is_floating_point else 60  # it has most paths
+
+    @settings(settings.get_profile("fuzz"), max_examples=examples, phases=[Phase.generate])
+    @given(tests.cases(op, dtype, file))
+    def holds(case: Any) -> None:
+        if time.time() < deadline:
+            reached.update(f"{file} {path}" for path in {"(all)", *tests.check(case, file)})
+
+    torch.set_num_threads(1)
+    try:
+        if time.time() < deadline:
+            holds()
+    except Exception:
+        return reached, traceback.format_exc()
+    return reached, ""
+
+
+def main() -> None:
+    deadline = time.time() + (float(sys.argv[1]) if len(sys.argv) > 1 else 360)
+    jobs = [(*item, deadline) for item in tests.EVERYTHING]
+    reached: collections.Counter[str] = collections.Counter()
+    failures = 0
+    with multiprocessing.get_context("spawn").Pool(os.cpu_count()) as pool:
+        for paths, failure in pool.imap_unordered(batch, itertools.chain(*[jobs] * 100)):
+            reached += paths
+            failures += bool(failure)
+            print(failure, end="", flush=True)
+    for path, count in sorted(reached.items()):
+        print(f"{count:7} {path}")
+    total = sum(count for path, count in reached.items() if path.endswith("(all)"))
+    print(f"{total} examples passed, {failures} failed")
+    sys.exit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()
