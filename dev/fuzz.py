@@ -4,7 +4,6 @@ python dev/fuzz.py [SECONDS]
 """
 
 import collections
-import itertools
 import multiprocessing
 import os
 import sys
@@ -25,6 +24,8 @@ def batch(job: tuple[str, str, torch.dtype, float]) -> tuple[collections.Counter
     """Fresh examples of one op and dtype: the paths that passed, and the failure, if any."""
     file, op, dtype, deadline = job
     reached: collections.Counter[str] = collections.Counter()
+    if time.time() > deadline:
+        return reached, ""
     examples = 200 if file == "nvidia" and dtype.is_floating_point else 60  # it has most paths
 
     @settings(settings.get_profile("fuzz"), max_examples=examples, phases=[Phase.generate])
@@ -35,8 +36,7 @@ def batch(job: tuple[str, str, torch.dtype, float]) -> tuple[collections.Counter
 
     torch.set_num_threads(1)
     try:
-        if time.time() < deadline:
-            holds()
+        holds()
     except Exception:
         return reached, traceback.format_exc()
     return reached, ""
@@ -44,11 +44,11 @@ def batch(job: tuple[str, str, torch.dtype, float]) -> tuple[collections.Counter
 
 def main() -> None:
     deadline = time.time() + (float(sys.argv[1]) if len(sys.argv) > 1 else 360)
-    jobs = [(*item, deadline) for item in tests.EVERYTHING]
+    jobs = [(file, op, dtype, deadline) for file, op, dtype in tests.EVERYTHING]
     reached: collections.Counter[str] = collections.Counter()
     failures = 0
     with multiprocessing.get_context("spawn").Pool(os.cpu_count()) as pool:
-        for paths, failure in pool.imap_unordered(batch, itertools.chain(*[jobs] * 100)):
+        for paths, failure in pool.imap_unordered(batch, jobs * 100):
             reached += paths
             failures += bool(failure)
             print(failure, end="", flush=True)
