@@ -157,6 +157,9 @@ def _detect(device_type: str) -> str:
             return "aten"
         raise RuntimeError(f"{cause}. Install Triton: pip install triton") from cause
     driver = triton.runtime.driver
+    if _interpreted() and triton.__version__.startswith("3.6."):
+        if tuple(map(int, importlib.import_module("numpy").__version__.split(".")[:2])) >= (2, 4):
+            raise RuntimeError("Triton 3.6 cannot interpret with this numpy. Install 'numpy<2.4'")
 
     if device_type == "cpu":
         keys = [key for key in ("spine_triton", "spacemit") if key in triton.backends.backends]

@@ -403,9 +403,7 @@ def cases(draw, op, dtype, file):
 
 def bits(x):
     x = x.resolve_neg().cpu().flatten()
-    return (torch.where(x.isnan(), nan, x) if x.is_floating_point() else x.clone()).view(
-        torch.uint8
-    )
+    return x.where(~x.isnan(), nan).view(torch.uint8) if x.is_floating_point() else x.clone()
 
 
 def assert_right(result, expected, terms, sum_error=16 * 2**-23):
@@ -589,6 +587,7 @@ def test_widening_has_no_cast_pass_forward_or_backward(file):
 # ---- Inputs that have broken other kernels -------------------------------------------------------
 
 LOW, RAMP = torch.finfo().min, torch.arange(4.0).view(1, 1, 4)
+CANCELLING = tensor([8.0, -8]).repeat_interleave(2**14).half()  # each half overflows float16
 KNOWN = [  # op, arguments, keywords, result
     ("softmax", [zeros(3, 2), 0], {}, [[1 / 3] * 2] * 3),
     ("softmax", [torch.arange(6.0).view(2, 3).T], {}, [[0.04742587, 0.95257413]] * 3),
@@ -608,6 +607,7 @@ KNOWN = [  # op, arguments, keywords, result
     ("addmv", [ones(1), ones(1, 1), ones(1)], {"beta": 2**70, "alpha": 0}, [2.0**70]),
     ("addmv", [ones(5), ones(5, 0), ones(0)], {"beta": 3}, [3] * 5),
     ("addmv", [ones(1).half(), ones(1, 4100).half(), ones(4100).half()], {"beta": 0}, [4100]),
+    ("addmv", [ones(1).half(), CANCELLING[None], ones(2**15).half()], {}, [1]),
     ("upsample_nearest1d", [RAMP, None, 2.05], {}, [[[0, 0, 0, 1, 1, 2, 2, 3]]]),
     ("upsample_nearest1d", [RAMP, 8], {}, [[[0, 0, 1, 1, 2, 2, 3, 3]]]),
     ("upsample_nearest1d", [RAMP, (4,), 1.2], {}, [[[0, 0, 1, 2]]]),
@@ -620,6 +620,7 @@ KNOWN = [  # op, arguments, keywords, result
     ("upsample_nearest1d_backward", [ones(1, 1, 3), 3, RAMP.shape, 1e-300], {}, [[[1, 0, 0, 2]]]),
     ("slice_backward", [tensor([1.0, 2]), [5], 0, 2, 2**63 - 1, 2], {}, [0, 0, 1, 0, 2]),
     ("slice_backward", [tensor([1.0, 2]), [5], 0, -100, 2, 1], {}, [1, 2, 0, 0, 0]),
+    ("slice_backward", [tensor([1.0, 2]), [5], 0, 3, 0, -2], {}, [0, 2, 0, 1, 0]),
     ("slice_backward", [ones(0), [3], 0, 1, 1, 1], {}, [0, 0, 0]),
     ("slice_backward", [ones(1), [3], 0, None, None, -(2**70)], {}, [0, 0, 1]),
     ("unfold_backward", [ones(1).expand(3, 3), [8], 0, 3, 2], {}, [1, 1, 2, 1, 2, 1, 1, 0]),
@@ -670,9 +671,11 @@ def test_overlapping_half_windows_sum_in_float32(file):
 
 
 @each_file
-def test_rank_64_and_strides_past_2_to_the_31(file):
-    spread = torch.empty(2**31 + 8, dtype=float16, device=DEVICE).as_strided((3, 8), (2**30, 1))
-    spread.copy_(torch.randn(3, 8))
+@pytest.mark.parametrize("rows, stride", [(3, 2**30), (5, 2**29)])
+def test_rank_64_and_offsets_past_2_to_the_31(file, rows, stride):
+    spread = torch.empty(2**31 + 8, dtype=float16, device=DEVICE)
+    spread = spread.as_strided((rows, 8), (stride, 1))
+    spread.copy_(torch.randn(rows, 8))
     deep = torch.randn([2] * 8 + [1] * 56, device=DEVICE).permute(*range(63, -1, -1))
     with served_by(file):
         for x, dim in ((spread, 1), (spread, 0), (deep, 60)):
@@ -684,10 +687,10 @@ def test_rank_64_and_strides_past_2_to_the_31(file):
         )  # fmt: skip
         assert torch.equal(gemskit.upsample_nearest1d(spread[None], 8)[0], spread)
         assert torch.equal(
-            gemskit.upsample_nearest1d_backward(spread[None], 8, [1, 3, 8])[0], spread
+            gemskit.upsample_nearest1d_backward(spread[None], 8, [1, rows, 8])[0], spread
         )
-        assert torch.equal(gemskit.slice_backward(spread, [4, 8], 0, 1, 4, 1)[1:], spread)
-        assert torch.equal(gemskit.unfold_backward(spread, [24], 0, 8, 8), spread.flatten())
+        assert torch.equal(gemskit.slice_backward(spread, [rows + 1, 8], 0, 1, 9, 1)[1:], spread)
+        assert torch.equal(gemskit.unfold_backward(spread, [rows * 8], 0, 8, 8), spread.flatten())
 
 
 @gpu

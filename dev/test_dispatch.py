@@ -110,12 +110,19 @@ def old_triton(monkeypatch, folder):
     monkeypatch.setattr(gemskit, "_load", gemskit._load.__wrapped__)
 
 
+def new_numpy(monkeypatch, folder):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(triton, "__version__", "3.6.0")
+    monkeypatch.setattr("numpy.__version__", "2.4.0")
+
+
 FAILURES = {  # the remedy that the warning names, and how to cause it
     "pip install triton": lambda patch, _: patch.setitem(sys.modules, "triton.backends", None),
     "Install gcc": lambda patch, folder: patch.setenv("CC", str(folder / "cc")),
     "TRITON_CACHE_DIR": lambda patch, _: patch.setenv("TRITON_CACHE_DIR", f"{os.devnull}/cache"),
     "kernels_nvidia.py is missing. Copy it": no_kernel_file,
     "Install 3.6": old_triton,
+    "numpy<2.4": new_numpy,
     "Kunlunxin's Triton": lambda patch, _: patch.setitem(sys.modules, "torch_xmlir", mock.Mock()),
 }
 
