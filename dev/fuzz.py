@@ -51,11 +51,11 @@ def main() -> None:
         for paths, failure in pool.imap_unordered(batch, jobs * 100):
             reached += paths
             failures += bool(failure)
-            print(failure, end="", flush=True)
+            if paths or failure:
+                total = sum(count for path, count in reached.items() if path.endswith("(all)"))
+                print(f"{failure}{total} examples passed, {failures} failed", flush=True)
     for path, count in sorted(reached.items()):
         print(f"{count:7} {path}")
-    total = sum(count for path, count in reached.items() if path.endswith("(all)"))
-    print(f"{total} examples passed, {failures} failed")
     sys.exit(failures > 0)
 
 
