@@ -48,21 +48,27 @@ def chart(rows: list[dict[str, Any]], card: str, path: str) -> None:
     """Share of copy against row length, for gemskit and each peer."""
     from matplotlib import pyplot
 
-    rows = [row for row in rows if f"{row['op']} {row['name']}".startswith(CHARTED)]
-    figure, axes = pyplot.subplots(figsize=(8, 3.8), layout="constrained")
-    for name in [name for name in rows[0]["us"] if name != "copy"]:
-        timed = [row for row in rows if isinstance(row["us"].get(name), float)]
-        axes.plot(
-            [int(row["name"].split()[-1]) for row in timed],
-            [row["us"]["copy"] / row["us"][name] for row in timed],
-            marker=".",
-            label="torch.compile" if name == "compile" else name,
-            linewidth=2.2 if name == "gemskit" else 0.9,
-            zorder=3 if name == "gemskit" else 2,
-        )
-    axes.set_xscale("log", base=2)
-    axes.set(xlabel="row length", ylabel="share of copy", ylim=(0, 1.05))
-    axes.set_title(f"softmax of {BYTES >> 20} MiB of bfloat16 on an {card}", fontsize=11)
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(path, dpi=120)
+    times = {
+        int(row["name"].split()[-1]): row["us"]
+        for row in rows
+        if f"{row['op']} {row['name']}".startswith(CHARTED)
+    }
+    figure, panels = pyplot.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
+    for odd, axes in enumerate(panels):
+        for name in [name for name in times[min(times)] if name != "copy"]:
+            lengths = [n for n in times if n % 2 == odd and isinstance(times[n].get(name), float)]
+            axes.plot(
+                lengths,
+                [times[n]["copy"] / times[n][name] for n in lengths],
+                marker=".",
+                label="torch.compile" if name == "compile" else name,
+                linewidth=2.2 if name == "gemskit" else 0.9,
+                zorder=3 if name == "gemskit" else 2,
+            )
+        axes.set_xscale("log", base=2)
+        axes.set(xlabel=f"{'odd' if odd else 'even'} row length", ylim=(0, 1.05))
+        axes.grid(alpha=0.3)
+    panels[0].set_ylabel("share of copy")
+    figure.suptitle(f"softmax of {BYTES >> 20} MiB of bfloat16 on an {card}", fontsize=11)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
