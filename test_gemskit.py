@@ -9,6 +9,7 @@ The kernels run on the accelerator if there is one, and otherwise in Triton's in
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import inspect
 import math
@@ -112,26 +113,37 @@ def inside_storage(tensors):
     assert numpy.isin(wanted, numpy.concatenate(written)).all(), "an element was never written"
 
 
+WATCHERS = []  # a list of paths for each `served_by` that is open
+
+
+@functools.cache
+def watch(kernel_type):
+    """Patched once and for good: Python 3.13.0 loses track of a __getitem__ that keeps changing."""
+    subscript = kernel_type.__getitem__
+
+    def launch(kernel, grid, *args, **kwargs):
+        WATCHERS[-1].append(path_of(kernel, args, kwargs))
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        with (
+            inside_storage(tensors) if INTERPRETED and DEVICE == "cpu" else contextlib.nullcontext()
+        ):
+            return subscript(kernel, grid)(*args, **kwargs)
+
+    def watched(kernel, grid):
+        return functools.partial(launch, kernel, grid) if WATCHERS else subscript(kernel, grid)
+
+    kernel_type.__getitem__ = watched
+
+
 @contextlib.contextmanager
 def served_by(file, **knobs):
     """Route calls to one kernel file, with some of its constants changed. Yields the paths run."""
     kernels, paths = gemskit._load(file), []
-    kernel_type = type(kernels._upsample)
-    subscript = kernel_type.__getitem__
-
-    def watched(kernel, grid):
-        def launch(*args, **kwargs):
-            paths.append(path_of(kernel, args, kwargs))
-            tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-            checked = INTERPRETED and DEVICE == "cpu"
-            with inside_storage(tensors) if checked else contextlib.nullcontext():
-                return subscript(kernel, grid)(*args, **kwargs)
-
-        return launch
-
+    watch(type(kernels._upsample))
     with contextlib.ExitStack() as stack:
+        WATCHERS.append(paths)
+        stack.callback(WATCHERS.pop)
         stack.enter_context(mock.patch.dict(os.environ, GEMSKIT_BACKEND=file))
-        stack.enter_context(mock.patch.object(kernel_type, "__getitem__", watched))
         for knob in knobs.keys() & vars(kernels):
             stack.enter_context(mock.patch.object(kernels, knob, knobs[knob]))
         stack.callback(torch.use_deterministic_algorithms, False)
