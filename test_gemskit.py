@@ -154,6 +154,14 @@ def served_by(file, **knobs):
         yield paths
 
 
+@contextlib.contextmanager
+def kernels_of(file):
+    """`served_by`, for a test that aten alone would pass."""
+    with served_by(file) as paths:
+        yield
+    assert paths, "no kernel ran"
+
+
 # ---- Inputs --------------------------------------------------------------------------------------
 
 ELEMENTS, BREADTH = (2**15 + 8, 72) if INTERPRETED else (2**18, 4096)  # in all, and beside the axis
@@ -660,8 +668,10 @@ def on_device(args):
 def test_known_answer(file, op, args, keywords, expected):
     if file == "aten" and op == "upsample_nearest1d_backward":
         pytest.skip("aten's backward is not its forward's transpose here")
-    with routed_to(file):
+    with routed_to(file) as paths:
         result = getattr(gemskit, op)(*on_device(args), **keywords).cpu()
+    empty = keywords.get("alpha") == 0 or any(torch.is_tensor(x) and not x.numel() for x in args)
+    assert paths or empty or result.dtype not in FLOATS.get(file, []), "no kernel ran"
     expected = tensor(expected, dtype=result.dtype)
     torch.testing.assert_close(result, expected, rtol=1e-6, atol=0, equal_nan=True)
 
@@ -678,7 +688,7 @@ def routed_to(file):
 def test_overlapping_half_windows_sum_in_float32(file):
     dtype = bfloat16 if bfloat16 in FLOATS[file] else float16
     grad = torch.full((300, 300), 1 if dtype == bfloat16 else 15, dtype=dtype, device=DEVICE)
-    with served_by(file):
+    with kernels_of(file):
         assert gemskit.unfold_backward(grad, [599], 0, 300, 1)[299] == grad[0, 0].item() * 300
 
 
@@ -689,7 +699,7 @@ def test_rank_64_and_offsets_past_2_to_the_31(file, rows, stride):
     spread = spread.as_strided((rows, 8), (stride, 1))
     spread.copy_(torch.randn(rows, 8))
     deep = torch.randn([2] * 8 + [1] * 56, device=DEVICE).permute(*range(63, -1, -1))
-    with served_by(file):
+    with kernels_of(file):
         for x, dim in ((spread, 1), (spread, 0), (deep, 60)):
             torch.testing.assert_close(gemskit.softmax(x, dim), x.contiguous().softmax(dim))
         torch.testing.assert_close(
@@ -712,7 +722,7 @@ def test_more_than_2_to_the_31_elements(file):
     if torch.cuda.mem_get_info()[0] < 2**34:
         pytest.skip("needs 16 GiB of free GPU memory")
     x, ramp = zeros(rows, 1024, dtype=float16, device=DEVICE), torch.arange(1024.0, device=DEVICE)
-    with served_by(file):
+    with kernels_of(file):
         assert (gemskit.softmax(x)[-1] == 1 / 1024).all()
         wide = x.view(-1, rows)
         assert (gemskit.softmax(wide, dtype=float16)[-1] == 2**-21).all()
@@ -737,7 +747,7 @@ def test_past_a_grids_y_limit_and_float32s_exact_integers(file):
     x = ones(1, 262144, 2, device=DEVICE)
     inputs, outputs = 7000003, 2**24 + 2**22 + 5
     index = sources(inputs, [outputs], None).to(DEVICE)
-    with served_by(file):
+    with kernels_of(file):
         assert (gemskit.upsample_nearest1d(x, 4) == 1).all()
         ramp = torch.arange(inputs, dtype=float32, device=DEVICE)[None, None]
         assert torch.equal(gemskit.upsample_nearest1d(ramp, outputs).flatten().long(), index)
@@ -752,7 +762,7 @@ def test_past_a_grids_y_limit_and_float32s_exact_integers(file):
 @each_file
 def test_out_is_filled_whatever_its_layout_or_aliases(file):
     mat, grad = torch.randn(70, 70, device=DEVICE), torch.randn(2, 3, device=DEVICE)
-    with served_by(file):
+    with kernels_of(file):
         for alias in ("none", "input", "vec", "mat", "stepped", "empty"):
             bias, vec, own = mat[0].clone(), mat[1].clone(), mat.clone()
             outs = {"input": bias, "vec": vec, "mat": own[0], "stepped": mat.new_ones(140)[::2]}
@@ -770,7 +780,7 @@ def test_out_is_filled_whatever_its_layout_or_aliases(file):
 @each_file
 def test_a_cached_plan_serves_only_calls_like_its_own(file):
     x = torch.randn(4, 4, device=DEVICE)
-    with served_by(file):
+    with kernels_of(file):
         for view in (x, x.T, x.half(), x[:2], x[2:], torch._neg_view(x)):  # the last is negated
             for dim in (0, 1):
                 torch.testing.assert_close(gemskit.softmax(view, dim), view.softmax(dim))
@@ -783,7 +793,7 @@ def test_a_cached_plan_serves_only_calls_like_its_own(file):
 def test_the_gradient_of_mat_is_scaled_last_and_is_zero_for_alpha_0(file):
     mat = torch.full((1, 1), 2**-10, dtype=float16, device=DEVICE, requires_grad=True)
     small = mat[0].detach()
-    with served_by(file):
+    with kernels_of(file):
         for vec, alpha, expected in ((small, 1024, 128), (small * nan, 0, 0)):
             result = gemskit.addmv(small, mat, vec, alpha=alpha)
             assert torch.autograd.grad(result, mat, small * 0 + 128)[0].item() == expected
@@ -792,7 +802,7 @@ def test_the_gradient_of_mat_is_scaled_last_and_is_zero_for_alpha_0(file):
 @each_file
 def test_a_tensor_given_as_a_number_is_read_on_every_call(file):
     x, beta = ones(1, 1, device=DEVICE), tensor(2.0)
-    with served_by(file):
+    with kernels_of(file):
         assert [gemskit.addmv(x[0], x, x[0], beta=beta.add_(1)).item() for _ in range(2)] == [4, 5]
 
 
