@@ -61,6 +61,7 @@ _aten = torch.ops.aten
 _Launcher = Callable[..., object]
 _SIZES = (list, tuple)  # torch.Size is a tuple
 _HALVES = (torch.float16, torch.bfloat16)
+_NARROW = (*_HALVES, torch.float32)  # what a kernel may widen, and what autocast recasts
 
 # ---- What a kernel file exports ------------------------------------------------------------------
 #
@@ -261,9 +262,7 @@ class _Plan(NamedTuple):
         return out.is_contiguous() and not _frozen(out)
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
-def _memo(*signature: Any) -> list[_Plan | None]:
-    return []
+_plans: dict[tuple, _Plan | None] = {}
 
 
 def _zero(out: Tensor, *_: Tensor) -> Tensor:
@@ -329,31 +328,40 @@ class _Op:
         return plan.run(args[: self.count]) if plan else self.aten(*self.check(*args)).contiguous()
 
     def plan(self, args: tuple) -> _Plan | None:
-        """None if no kernel takes the call. Checks cost more than a launch, so this is cached."""
-        layout, options = [self], args[self.count :]
-        if self.count == 1:  # only these ops take sizes; 5.0 must not pass for a 5 seen before
-            options = tuple([(*x, *map(type, x)) if isinstance(x, _SIZES) else x for x in options])
+        """`make_plan`, remembered, since checks cost more than a launch."""
+        key: list[Any] = [self]
         try:
             for tensor in args[: self.count]:
-                layout += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-            memo = _memo(tuple(layout), *options)
+                key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+            for option in args[self.count :]:  # with types, or 5.0 would pass for a 5 seen before
+                if isinstance(option, _SIZES):
+                    key += *option, *map(type, option), list
+                else:
+                    key += option, type(option)
+            return _plans[tuple(key)]
+        except KeyError:  # a tensor given as a number may change in place
+            keep = not any(isinstance(item, Tensor) for item in key)
         except (RuntimeError, TypeError):  # shapeless or unhashable: `check` says what is wrong
-            memo = []
-        if memo:
-            return memo[0]
+            keep = False
+        plan = self.make_plan(args)
+        if keep:
+            if len(_plans) >= 4096:
+                _plans.clear()
+            _plans[tuple(key)] = plan
+        return plan
 
+    def make_plan(self, args: tuple) -> _Plan | None:
+        """None if no kernel takes the call."""
         checked = self.check(*args)
-        (shape, dtype), first, plan = self.result(*checked), checked[0], None
+        (shape, dtype), first = self.result(*checked), checked[0]
         kernels = _choose(first.device)[1]
         takes = first.is_floating_point() or first.dtype in self.integers
-        if kernels and takes and {first.dtype, dtype} <= kernels.DTYPES:
-            launch = self.launcher(kernels, *checked) if first.numel() and all(shape) else _zero
-            launch = functools.partial(_interpret, launch) if _interpreted() else launch
-            plan = _Plan(launch, tuple(shape), dtype, None if first is args[0] else first.shape)
-        values = [value for arg in options for value in (arg if type(arg) is tuple else [arg])]
-        if not any(isinstance(value, Tensor) for value in values):  # those may change in place
-            memo.append(plan)
-        return plan
+        if not (kernels and takes and {first.dtype, dtype} <= kernels.DTYPES):
+            return None
+        launch = self.launcher(kernels, *checked) if first.numel() and all(shape) else _zero
+        if _interpreted():
+            launch = functools.partial(_interpret, launch)
+        return _Plan(launch, tuple(shape), dtype, None if first is args[0] else first.shape)
 
     def fake(self, *args: Any) -> Tensor:
         shape, dtype = self.result(*args)
@@ -478,7 +486,7 @@ def _assign(out: Tensor, result: Tensor) -> Tensor:
 def _autocast(tensor: Tensor) -> bool:
     """Whether autocast would recast it for aten's op. On a CPU it changes none of these ops."""
     eligible = torch.is_autocast_enabled() and isinstance(tensor, Tensor) and tensor.is_cuda
-    return eligible and tensor.dtype in (*_HALVES, torch.float32)
+    return eligible and tensor.dtype in _NARROW
 
 
 # ---- softmax and its backward --------------------------------------------------------------------
@@ -507,7 +515,7 @@ def softmax(
         _check_float("dtype", dtype)
         if half_to_float and (input.dtype not in _HALVES or dtype != torch.float32):
             raise RuntimeError(f"half_to_float cannot turn {input.dtype} into {dtype}")
-        if input.dtype not in (*_HALVES, torch.float32) or dtype.itemsize <= input.itemsize:
+        if input.dtype not in _NARROW or dtype.itemsize <= input.itemsize:
             input = input.to(dtype)
     return _softmax.call(input, dim, dtype)
 

@@ -3,7 +3,7 @@
 
 Every op here is bound by memory traffic, so each kernel reads its inputs where they lie and writes
 each result once. A section holds a kernel, the pure function that picks its tile, and the planner
-that joins them. Tiles were measured on an H100 with Triton 3.6; nothing is autotuned.
+that joins them. Tiles were measured on an H100 and an H200 with Triton 3.6; nothing is autotuned.
 """
 
 import math
@@ -27,7 +27,7 @@ _Launcher = Callable[..., None]
 
 # ---- Launching and indexing ----------------------------------------------------------------------
 
-_INT32_REACH = 2**30  # half of int32's range: the rest is for a tile's overhang and for _encode
+_INT32_REACH = 2**31 - 2**24  # the rest of int32's range is for a tile's overhang
 _RAW_LAUNCH = _VERSION == (3, 6)  # a private interface, so only where it has been run
 _MIRROR = tl.constexpr(_VERSION == (3, 6))
 
@@ -52,33 +52,35 @@ def _decode(values):
     return [(value + 0) >> 1 for value in values]  # + 0: the interpreter holds 2^31 as uint32
 
 
-class _Launch:
-    """A kernel with every argument but its pointers. Repeat calls skip Triton's own look-up."""
+def _launcher(
+    kernel: Any, programs: int, warps: int, reach: float, args: tuple, tile: Any,
+    constants: tuple[int, ...] = (),
+) -> _Launcher:  # fmt: skip
+    """Bind all but a kernel's pointers: `args` (sizes first), `tile`, then the type of its indices.
 
-    def __init__(
-        self, kernel: Any, programs: int, warps: int, reach: float, args: tuple, tile: Any,
-        constants: tuple[int, ...] = (),
-    ) -> None:  # fmt: skip
-        self.kernel, self.programs, self.warps = kernel, programs, warps
-        index = tl.int32 if reach < _INT32_REACH else tl.int64
-        self.args = (*_encode(args, (0, 1, 2, 4, *constants)), *tile, index)
-        self.compiled: Any = None  # for 16-byte aligned pointers; the interpreter leaves it None
+    Repeat calls on 16-byte aligned pointers skip Triton's own look-up.
+    """
+    index = tl.int32 if max(reach, 2 * max(args[0])) < _INT32_REACH else tl.int64
+    args = (*_encode(args, (0, 1, 2, 4, *constants)), *tile, index)
+    compiled: Any = None  # the interpreter leaves it so
 
-    def __call__(self, *tensors: Tensor) -> None:
-        pointers = list(map(Tensor.data_ptr, tensors))
-        aligned, compiled = math.gcd(16, *pointers) == 16, self.compiled
+    def launch(*tensors: Tensor) -> None:
+        nonlocal compiled
+        pointers = tuple(map(Tensor.data_ptr, tensors))
+        aligned = math.gcd(16, *pointers) == 16
         if compiled is None or not aligned:
-            options = {"num_warps": self.warps, "enable_fp_fusion": True}
-            compiled = self.kernel[self.programs, 1, 1](*tensors, *self.args, **options)
-            self.compiled = compiled if aligned else self.compiled
+            ran = kernel[programs, 1, 1](*tensors, *args, num_warps=warps, enable_fp_fusion=True)
+            compiled = ran if aligned else compiled
         elif _RAW_LAUNCH:
             stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device())
             compiled.run.launch(
-                self.programs, 1, 1, stream, compiled.function, False, False, None, None,
-                compiled.packed_metadata, None, None, None, *pointers, *self.args,
+                programs, 1, 1, stream, compiled.function, False, False, None, None,
+                compiled.packed_metadata, None, None, None, *pointers, *args,
             )  # fmt: skip
         else:
-            compiled[self.programs, 1, 1](*tensors, *self.args)
+            compiled[programs, 1, 1](*tensors, *args)
+
+    return launch
 
 
 @triton.jit
@@ -149,6 +151,11 @@ def _programs(sizes: tuple[int, ...], tile: Any) -> int:
     return math.prod(map(_cdiv, sizes, tile))
 
 
+def _dense(outer: int, length: int, inner: int) -> tuple:
+    """The walks of a contiguous tensor."""
+    return (length * inner * (outer > 1),), (inner,), (int(inner > 1),)
+
+
 def _transposed(view: _View) -> bool:
     """Whether the first group's elements lie closer in memory than the second's."""
     return 0 < view.walks[0][0] < view.walks[1][0]
@@ -186,17 +193,21 @@ def _softmax_resident(
     OUTER: tl.constexpr, CHUNKS: tl.constexpr, AXIS: tl.constexpr, INNER: tl.constexpr,
     INDEX: tl.constexpr,
 ):  # fmt: skip
-    """One program holds OUTER x INNER whole rows in registers, each as CHUNKS runs of AXIS."""
+    """One program holds OUTER x INNER whole rows in registers, each as CHUNKS runs of AXIS.
+
+    A tile's sides are powers of two, but the compiler drops the work on chunks past CHUNKS.
+    """
     SUM: tl.constexpr = _sum_type(out.dtype, x.dtype)
     outer, length, inner = _decode(sizes)
     program, i = _block(tl.program_id(0).to(INDEX), inner, INNER)
     o = (program * OUTER + tl.arange(0, OUTER))[None, :, None, None]
-    a = tl.arange(0, CHUNKS)[:, None, None, None] * AXIS + tl.arange(0, AXIS)[None, None, :, None]
-    a, i = a.to(INDEX), i[None, None, None, :]
-    mask = (o < outer) & (a < length) & (i < inner)
+    chunk = tl.arange(0, triton.next_power_of_2(CHUNKS))[:, None, None, None]
+    a, i = chunk * AXIS + tl.arange(0, AXIS).to(INDEX)[None, None, :, None], i[None, None, None, :]
+    mask = (o < outer) & (chunk < CHUNKS) & (a < length) & (i < inner)
     if grad_walks is None:
         values = _load(x, x_walks, (o, a, i), mask, -float("inf"), SUM)
         values = _exp(values - tl.max(tl.max(values, 0, keep_dims=True), 2, keep_dims=True), out)
+        values = tl.where(chunk < CHUNKS, values, 0.0)
         result = values * (1 / tl.sum(tl.sum(values, 0, keep_dims=True), 2, keep_dims=True))
     else:
         values = _load(x, x_walks, (o, a, i), mask, 0.0, SUM)
@@ -346,7 +357,8 @@ def _softmax_twice(
 def _resident_tile(length: int, inner: int, itemsize: int, along_axis: bool) -> tuple | None:
     """(OUTER, CHUNKS, AXIS, INNER, warps), or None if rows are too long."""
     axis, limit = _fit(length), _RESIDENT
-    width = _fit(inner, max(32, 2048 // axis))  # 32 wide fills a cache line with float32
+    line = 64 if itemsize == 2 and axis <= 256 and not along_axis else 32  # 128 bytes, if they fit
+    width = _fit(inner, max(line, 2048 // axis))
     scalar = along_axis and length % 8 != 0 and length not in (1, 2, 4)  # cannot be vectorised
     if scalar and inner == 1:  # padding costs such loads as much as data, and splitting can peel
         limit //= 8 if itemsize == 2 else 2
@@ -354,13 +366,18 @@ def _resident_tile(length: int, inner: int, itemsize: int, along_axis: bool) -> 
         limit *= 2
     if axis * width > limit:
         return None
-    if inner > 1:  # 32 elements for each thread
-        lanes, size = min(axis, 16) if scalar else axis, max(axis * width, 1024)
-        return size // (axis * width), axis // lanes, lanes, width, size // 1024
+    eighth = max(axis // 8, 1)
+    filled = _cdiv(length, eighth) * eighth  # coarse, since each count of chunks is a compile
+    if inner > 1:
+        lanes, per_warp = min(axis, 16) if scalar else axis, 1024
+        if not along_axis and inner % 8 == 0:  # each thread takes one vector of every chunk
+            lanes, per_warp = eighth, max(4096 // itemsize, 1024)
+        size = max(axis * width, per_warp)
+        return size // (axis * width), _cdiv(filled, lanes), lanes, width, size // per_warp
     if scalar and 4 * itemsize < length <= 512:  # each doubling of a row's lanes costs two shuffles
         lanes = _fit(length // 3 + 1, 16 if 64 < length < 96 else 32)
-        warps = _fit(axis // 64, 4)
-        return 512 * warps // axis, axis // lanes, lanes, 1, warps
+        warps = max(2, _fit(axis // 64, 4))
+        return 512 * warps // axis, _cdiv(filled, lanes), lanes, 1, warps
     size = max(axis, 2048 if scalar else 4096 // itemsize)  # smaller programs are launch-bound
     return size // axis, 1, axis, 1, max(4, min(axis // 1024, 16))
 
@@ -385,7 +402,7 @@ def _split_tile(outer: int, length: int, inner: int, itemsize: int, backward: bo
 
 def _softmax(grad: _View | None, y: _View) -> _Launcher:
     sizes = outer, length, inner = y.sizes
-    dense = ((length * inner * (outer > 1),), (inner,), (int(inner > 1),))
+    dense = _dense(*sizes)
     walks: tuple = (dense, grad and grad.walks, y.walks)  # of out, grad and y
     reach = max((grad or y).reach, y.reach)
     if inner == 1 and (_transposed(y) or _transposed(grad or y)):  # tiles are wide only in `inner`
@@ -395,7 +412,7 @@ def _softmax(grad: _View | None, y: _View) -> _Launcher:
     if resident := _resident_tile(length, inner, y.itemsize, along_axis):
         *tile, warps = resident
         programs = _programs((outer, inner), (tile[0], tile[3]))
-        return _Launch(_softmax_resident, programs, warps, reach, (sizes, *walks), tile)
+        return _launcher(_softmax_resident, programs, warps, reach, (sizes, *walks), tile)
 
     # Dense rows of odd length vectorise once their unaligned ends are peeled off.
     if peel := length % 8 != 0 and inner == 1 and set(walks) <= {dense, None}:
@@ -407,7 +424,7 @@ def _softmax(grad: _View | None, y: _View) -> _Launcher:
     polled = max(_fit(parts), 32 * warps // width)
     args = ((length, inner, span, parts, _PATIENCE * _cdiv(span, chunks * axis)), *walks)
     tile = [chunks, axis, width, polled, peel]
-    launch = _Launch(_softmax_split, groups * parts, warps, reach, args, tile)
+    launch = _launcher(_softmax_split, groups * parts, warps, reach, args, tile)
     words = groups * parts * width * (1 if grad else 2)
 
     def split(out: Tensor, grad: Tensor, y: Tensor) -> None:
@@ -427,7 +444,7 @@ def softmax(x: _View) -> _Launcher:
 
     parts = _cdiv(length, axis)
     args = (_softmax_twice, outer * parts, 4, x.reach, ((length, parts), x.walks))
-    post, write = (_Launch(*args, (axis, most_parts, writes)) for writes in (False, True))
+    post, write = (_launcher(*args, (axis, most_parts, writes)) for writes in (False, True))
 
     def twice(out: Tensor, x: Tensor) -> None:
         board = out.new_empty(2 * outer * parts, dtype=torch.promote_types(out.dtype, torch.float))
@@ -446,7 +463,7 @@ def softmax_backward(grad: _View, y: _View) -> _Launcher:
 
 @triton.jit
 def _addmv(
-    out, bias, mat, vec, beta: tl.float64, alpha: tl.float64, sizes, bias_walks, mat_walks,
+    out, bias, mat, vec, sizes, beta: tl.float64, alpha: tl.float64, bias_walks, mat_walks,
     vec_walks, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """One program sums a span of columns for ROWS rows. An input without walks is not read."""
@@ -478,7 +495,7 @@ def _addmv_tile(mat: _View) -> tuple[int, ...]:
         height = _fit(rows, 256 // mat.itemsize)
         width = _fit(cols, 4096 // height if height * mat.itemsize < 256 else 128 // mat.itemsize)
     elif cols >= 2048 and cols % 8 == 0:  # many small programs finish closest together
-        height, width, warps = 1, min(2048, 8192 // mat.itemsize), 8
+        height, width, warps = _fit(rows, 2), 1024, 4 if mat.itemsize == 2 else 8
     else:  # narrow enough that a row's ragged last step wastes little
         width = _fit(cols if cols == _fit(cols) else cols * mat.itemsize // 8, 512)
         height = _fit(rows, min(1024, (4096 if width >= min(cols, 64) else 2048) // width))
@@ -493,18 +510,16 @@ def addmv(bias: _View, mat: _View, vec: _View, beta: float, alpha: float) -> _La
     span = width * _cdiv(cols, width * parts)
     parts, reach = _cdiv(cols, span), max(bias.reach, mat.reach, vec.reach)
     bias_walks = bias.walks if beta else None
-    scaling = (beta, alpha, (rows, cols, span), bias_walks)
-    if parts > 1:
-        scaling = (0.0, 1.0, (rows, cols, span), None)
-    args = (*scaling, mat.walks, vec.walks)
-    first = _Launch(_addmv, _cdiv(rows, height) * parts, warps, reach, args, (height, width))
+    scaling = (beta, alpha, bias_walks) if parts == 1 else (0.0, 1.0, None)
+    args = ((rows, cols, span), *scaling, mat.walks, vec.walks)
+    first = _launcher(_addmv, _cdiv(rows, height) * parts, warps, reach, args, (height, width))
     if parts == 1:
         return first
 
     # Too few rows to fill the GPU: sum parts of the columns, then those sums, in a fixed order.
-    args = (beta, alpha, (rows, parts, parts), bias_walks, ((1,), (rows,)), None)
+    args = ((rows, parts, parts), beta, alpha, bias_walks, ((1,), (rows,)), None)
     tile = (_fit(rows, 16), _fit(parts, 4096 // _fit(rows, 16)))
-    second = _Launch(_addmv, _cdiv(rows, tile[0]), 4, reach, args, tile)
+    second = _launcher(_addmv, _cdiv(rows, tile[0]), 4, reach, args, tile)
 
     def split(out: Tensor, bias: Tensor, mat: Tensor, vec: Tensor) -> None:
         sums = out.new_empty(parts * rows, dtype=torch.promote_types(out.dtype, torch.float32))
@@ -525,7 +540,7 @@ def _source(o, ratio):
 
 @triton.jit
 def _upsample(
-    out, x, ratio, sizes, walks, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr
+    out, x, sizes, ratio, walks, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr
 ):
     """One program writes COLS outputs of ROWS rows, which share the index arithmetic. With one
     row, its outputs run on into the next rows, so that its stores stay aligned."""
@@ -550,9 +565,11 @@ def _upsample_tile(x: _View, outputs: int, ratio: float) -> tuple[int, ...]:
     if ratio > 1.5:  # a thread's loads lie far apart, so it gets few
         cols = _fit(outputs, 512 if ratio > 4 else 1024)
         return max(2, 512 // cols), cols, 8 if ratio > 4 and cols == 512 else 4
-    if x.itemsize <= 2 and ratio < 0.5 and outputs >= 1024 and outputs % 8 == 0 and x.sizes[0] > 1:
-        return 2, 2048 if outputs >= 8192 else 1024, 4  # so few bytes that arithmetic is the limit
-    return 1, 1024 if x.itemsize <= 2 else 512, 4
+    if ratio < 0.75 and outputs % 8 == 0 and x.sizes[0] > 1:  # few reads: arithmetic is the limit
+        size = 4096 if x.itemsize <= 2 else 1024
+        cols = _fit(outputs, size // 2)
+        return size // cols, cols, 4
+    return 1, 1024, 4
 
 
 def upsample_nearest1d(x: _View, outputs: int, ratio: float) -> _Launcher:
@@ -560,8 +577,8 @@ def upsample_nearest1d(x: _View, outputs: int, ratio: float) -> _Launcher:
     *tile, warps = _upsample_tile(x, outputs, ratio)
     programs = _programs((1, rows * outputs) if tile[0] == 1 else (rows, outputs), tile)
     reach = max(x.reach, rows * outputs, (outputs + tile[1]) * ratio)
-    args = (ratio, (*x.sizes, outputs, rows * outputs), x.walks)
-    return _Launch(_upsample, programs, warps, reach, args, tile)
+    args = ((*x.sizes, outputs, rows * outputs), ratio, x.walks)
+    return _launcher(_upsample, programs, warps, reach, args, tile)
 
 
 @triton.jit
@@ -576,7 +593,7 @@ def _first_reader(i, ratio, STEPS: tl.constexpr):
 
 @triton.jit
 def _upsample_backward(
-    out, grad, ratio, sizes, walks,
+    out, grad, sizes, ratio, walks,
     ROWS: tl.constexpr, COLS: tl.constexpr, TAPS: tl.constexpr, EXACT: tl.constexpr,
     STEPS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -621,8 +638,8 @@ def upsample_nearest1d_backward(grad: _View, inputs: int, ratio: float) -> _Laun
     *tile, warps = _upsample_backward_tile(grad, inputs, ratio)
     steps = (2 * (outputs >> 21) + 2).bit_length()  # the quotient is off by under 2^-21 of itself
     reach = max(grad.reach, rows * inputs, (inputs + tile[1]) / ratio, inputs + 2**steps * ratio)
-    args, programs = (ratio, (*grad.sizes, inputs), grad.walks), _programs((rows, inputs), tile)
-    return _Launch(_upsample_backward, programs, warps, reach, args, (*tile, steps))
+    args, programs = ((*grad.sizes, inputs), ratio, grad.walks), _programs((rows, inputs), tile)
+    return _launcher(_upsample_backward, programs, warps, reach, args, (*tile, steps))
 
 
 # ---- slice_backward and unfold_backward ----------------------------------------------------------
@@ -636,26 +653,30 @@ def _within(index, size):
 
 @triton.jit
 def _unfold_backward(
-    out, grad, sizes, walks,
+    out, grad, sizes, out_walks, walks, sliced,
     HOPS: tl.constexpr, OFFSETS: tl.constexpr, INNER: tl.constexpr, TAPS: tl.constexpr,
-    SLICE: tl.constexpr, INDEX: tl.constexpr,
+    ONE_ROW: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """One program writes a tile of the result, each element gathering the windows that cover it,
     TAPS at a time.
 
     A position on the axis is seen as (hop, offset), with hops `leap` steps apart. Neighbouring
-    offsets are neighbours in a window too, so their loads vectorise.
+    offsets are neighbours in a window too, so their loads vectorise. A tile's hops run on into the
+    next rows, unless it keeps to ONE_ROW.
     """
-    all_hops, windows, inner, size, length, step, first, phase, leap, hops, taps = _decode(sizes)
+    all_hops, hops, windows, inner, size, length, step, leap, taps = _decode(sizes)
     pitch = leap * step
     program, i = _block(tl.program_id(0).to(INDEX), inner, INNER)
     program, offset = _block(program, pitch, OFFSETS)
     flat = (program * HOPS + tl.arange(0, HOPS))[:, None, None]
-    o, hop, offset, i = flat // hops, flat % hops, offset[None, :, None], i[None, None, :]
+    o = (program * HOPS if ONE_ROW else flat) // hops
+    hop, offset, i = flat - o * hops, offset[None, :, None], i[None, None, :]
     position, live = hop * pitch + offset, (flat < all_hops) & (i < inner)
-    if SLICE:
-        mask = live & _within(hop - first, windows)
-        values = _load(grad, walks, (o, hop - first, i), mask, 0)
+    if sliced is not None:  # an element at offset `phase` of every `skip`th hop from the `first`
+        first, phase, skip = _decode(sliced)
+        window = (hop - first) // skip
+        mask = live & _within(window, windows) & (window * skip == hop - first)
+        values = _load(grad, walks, (o, window, i), mask, 0)
         result = tl.where(offset == phase, values, tl.zeros_like(values))
     elif TAPS == 0:  # windows do not overlap: a copy, which keeps every bit
         mask = live & (hop < windows) & (offset < size)
@@ -671,18 +692,18 @@ def _unfold_backward(
             total += _load(grad, (walks[1], walks[3]), (-back, back * step), mask, 0.0, SUM)
         result = tl.sum(total, 0)
     mask = live & (offset < pitch) & (position < length)
-    _store(out + (o * length + position) * inner + i, result, mask)
+    _store(_at(out, out_walks, (o, position, i)), result, mask)
 
 
-def _unfold_tile(grad: _View, length: int, step: int) -> tuple[int, ...]:
+def _unfold_tile(grad: _View, length: int, step: int, transpose: bool) -> tuple[int, ...]:
     """(HOPS, OFFSETS, INNER, TAPS, leap, warps)"""
     outer, _, inner, size = grad.sizes
     overlap = _cdiv(size, step) if size > step else 0
-    tile, width, taps, leap = 1024, _fit(inner, 1024), min(overlap, 1), 1
-    if inner > 1 and grad.walks[2][0] > 1:  # a transpose, so the tile is wide on both sides
-        if size == 1:
-            return 64, _fit(step, 2), _fit(inner, 64), 0, 1, 8
-        tile, width = max(1024, _fit(step, 32) * 64), _fit(inner, 64)
+    tile = 2048 if grad.itemsize <= 2 and not overlap else 1024  # under 4 KB is launch-bound
+    width, taps, leap, warps = _fit(inner, tile), min(overlap, 1), 1, 4
+    if transpose:  # the tile is wide on both sides
+        tile, warps = (8192, 8) if size == 1 else (max(tile, _fit(step, 32) * 64), 4)
+        width = _fit(inner, max(64, tile // _fit(outer * length)))
         taps = overlap and _fit(overlap, 8)  # together, while a window's line is in cache
     elif inner == 1 and overlap > 4 and step < 32:
         if size >= 16:  # lanes run along a long window rather than across windows
@@ -692,19 +713,30 @@ def _unfold_tile(grad: _View, length: int, step: int) -> tuple[int, ...]:
         elif overlap > 8 or step % 4:
             tile, taps = (256, 8) if grad.itemsize == 2 else (128, _fit(overlap, 16))
     offsets = _fit(leap * step, tile // width)
-    return tile // (width * offsets), offsets, width, taps, leap, 4
+    return tile // (width * offsets), offsets, width, taps, leap, warps
 
 
 def unfold_backward(grad: _View, length: int, start: int, step: int) -> _Launcher:
     outer, windows, inner, size = grad.sizes
-    *tile, leap, warps = _unfold_tile(grad, length, step)
+    out_walks, skip = _dense(outer, length, inner), 1
+    ragged = inner == 1 and step % 8 != 0 and 8 % step != 0  # hops cannot be stored as vectors
+    if swap := inner == 1 == grad.walks[0][0] and _transposed(grad):  # as in _softmax
+        outer, inner, out_walks = inner, outer, out_walks[::-1]
+        walks = (*grad.walks[2::-1], grad.walks[3])
+        grad = grad._replace(sizes=(outer, windows, inner, size), walks=walks)
+    if size == 1 and (ragged or swap):  # then a slice hops by one position
+        skip, step = step, 1
+    *tile, leap, warps = _unfold_tile(grad, length, step, swap or grad.walks[2][0] > 1)
     hops, taps = _cdiv(length, leap * step), leap - 1 + _cdiv(size, step)
-    first, phase = divmod(start, step)
-    sizes = (outer * hops, windows, inner, size, length, step, first, phase, leap, hops, taps)
+    # Finding its row costs a ragged hop as much as its data, so pad long rows to whole tiles.
+    if one_row := swap or (ragged and hops >= 2 * tile[0]):
+        hops = _cdiv(hops, tile[0]) * tile[0]
     programs = _programs((outer * hops, leap * step, inner), tile)
     # An element's offset and a tap's each overshoot the view before they cancel.
     overshoot = (taps + tile[3] + leap) * (grad.walks[1][0] + step * (grad.walks[3][0] + 1))
     reach = max(grad.reach, outer * length * inner) + overshoot * (size > step)
+    sizes = (outer * hops, hops, windows, inner, size, length, step, leap, taps)
+    args = (sizes, out_walks, grad.walks, (*divmod(start, step), skip) if size == 1 else None)
     # A model keeps its window size, and compiling it in saves a third of each tap's arithmetic.
-    args, window = (sizes, grad.walks), (size, step, leap, taps) if size > step else ()
-    return _Launch(_unfold_backward, programs, warps, reach, args, (*tile, size == 1), window)
+    window = (size, step, leap, taps) if size > step else ()
+    return _launcher(_unfold_backward, programs, warps, reach, args, (*tile, one_row), window)

@@ -73,10 +73,11 @@ def path_of(kernel, args, kwargs):
     name = kernel.fn.__name__.lstrip("_")
     choices = {
         "backward": given.get("grad_walks") is not None or given.get("FORWARD") is False,
-        "chunked": name == "softmax_resident" and given["CHUNKS"] > 1,
+        "chunked": name == "softmax_resident" and given["CHUNKS"] > 1 == given["INNER"],
         "strided": "softmax_" in name and given.get("INNER", 1) > 1,
         "parts": given.get("vec_walks", ()) is None,
         "flat": name == "upsample" and given.get("ROWS") == 1,
+        "slice": given.get("sliced") is not None,
         "overlap": name == "unfold_backward" and given.get("TAPS", 0) > 0,
     }
     flags = [flag for flag in kernel.arg_names if flag not in ("FORWARD", "BIAS")]
@@ -148,9 +149,9 @@ def served_by(file, **knobs):
             stack.enter_context(mock.patch.object(kernels, knob, knobs[knob]))
         stack.callback(torch.use_deterministic_algorithms, False)
         torch.use_deterministic_algorithms(True, warn_only=True)  # fills fresh tensors with NaN
-        for cache in (gemskit._choose, gemskit._memo):
-            cache.cache_clear()
-            stack.callback(cache.cache_clear)
+        for forget in (gemskit._choose.cache_clear, gemskit._plans.clear):
+            forget()
+            stack.callback(forget)
         yield paths
 
 
@@ -501,10 +502,10 @@ def stretch(shape, outputs, dtype=float32, scales=None):
     )
 
 
-def unfold(sizes, dim, size, step, dtype=float32):
+def unfold(sizes, dim, size, step, dtype=float32, make=Case):
     options = {"input_sizes": sizes, "dim": dim, "size": size, "step": step}
     shape = list(torch.empty(sizes).unfold(dim, size, step).shape)
-    return Case("unfold_backward", [shape], options, dtype, special=(-0.0,))
+    return dataclasses.replace(make("unfold_backward", [shape], options, dtype), special=(-0.0,))
 
 
 def sliced(sizes, dim, start, step, make=Case):
@@ -515,7 +516,7 @@ def sliced(sizes, dim, start, step, make=Case):
 
 SOFTMAX_PATHS = [  # shape, dim, dtype; real thresholds from both sides, and several programs each
     ("resident", [300, 8], 1, float32), ("resident", [2, 16384], 1, float32),
-    ("resident", [2, 32768], 1, float16), ("resident chunked", [40, 49], 1, float16),
+    ("resident", [2, 32768], 1, float16), ("resident chunked", [40, 33], 1, float16),
     ("resident strided", [2, 19, 70], 1, float32), ("resident strided", [512, 40], 0, bfloat16),
     ("split", [2, 16392], 1, float32), ("split", [2, 32776], 1, float64),
     ("split peel", [8, 2049], 1, bfloat16), ("split peel", [3, 8193], 1, float32),
@@ -530,7 +531,7 @@ PATHS = [
     ),
     ("softmax_twice write", Case("softmax", [[2, 17001]], {"dim": 1}, float16, special=(-inf,))),
     ("softmax_resident strided", transposed("softmax", [[40, 24]], {"dim": 1})),
-    ("softmax_resident chunked strided", transposed("softmax", [[150, 40]], {"dim": 0}, float16)),
+    ("softmax_resident strided", transposed("softmax", [[150, 40]], {"dim": 0}, float16)),
     ("softmax_split strided", transposed("softmax", [[33, 600]], {"dim": 1})),
     ("softmax_split peel", Case("softmax", [[3, 9001]], {"dim": 1}, special=(-inf,), shift=-1e7)),
     ("addmv", Case("addmv", [[70], [70, 600], [600]], {"beta": 0.1, "alpha": 0.1}, float64)),
@@ -544,12 +545,18 @@ PATHS = [
     *zip(["upsample flat", "upsample_backward"], stretch([1, 5, 3], 300, scales=70.0), strict=True),
     ("upsample", transposed("upsample_nearest1d", [[1, 70, 90]], {"output_size": [180]})),
     ("unfold_backward slice", sliced([3, 900], 1, 5, 3)),
+    ("unfold_backward slice", sliced([3, 900], 1, 5, 2)),
+    ("unfold_backward slice one_row", sliced([3, 2100], 1, 5, 3)),
+    ("unfold_backward slice one_row", sliced([70, 140], 1, 1, 2, transposed)),
     ("unfold_backward slice", sliced([140, 70], 0, 1, 2, transposed)),
     ("unfold_backward", unfold([2, 70, 70], 1, 4, 6)),
     ("unfold_backward", unfold([3, 700], 1, 3, 3)),
+    ("unfold_backward one_row", unfold([3, 3101], 1, 3, 3)),
+    ("unfold_backward overlap one_row", unfold([3, 2607], 1, 25, 10)),
+    ("unfold_backward overlap one_row", unfold([70, 30], 1, 4, 2, make=transposed)),
     ("unfold_backward overlap", unfold([2, 30, 70], 1, 7, 1, bfloat16)),
     ("unfold_backward overlap", unfold([3, 500], 1, 25, 10)),
-    ("unfold_backward overlap", unfold([2, 150], 1, 64, 3, float16)),
+    ("unfold_backward overlap one_row", unfold([2, 150], 1, 64, 3, float16)),
     ("unfold_backward overlap", unfold([2, 150], 1, 7, 1)),
     ("unfold_backward overlap", unfold([2, 700], 1, 16, 8)),
 ]  # fmt: skip

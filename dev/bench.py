@@ -1,7 +1,7 @@
 """Verify, then time, gemskit and its peers on a GPU. docs/performance.md has the method.
 
 workloads  share of copy on the rows of workloads.jsonl (the default)
-sweeps     the same over lengths, aspect ratios, stretch ratios and windows
+sweeps     the same over lengths, aspect ratios, stretch ratios, steps and windows
 host       wall time of an eager call on a small input
 scale      time and scratch memory at ten times each workload's batch
 programs   whole steps with the switch off and on
@@ -134,10 +134,7 @@ def bench_workloads(chosen: list[Workload], peers: list[str]) -> list[Row]:
 
 
 def bench_sweeps(chosen: list[Workload], peers: list[str]) -> list[Row]:
-    charted = {w.name for w in chosen if f"{w.op} {w.name}".startswith(sweeps.CHARTED)}
-    rows = run(
-        [(w, peers if w.op == "softmax" and w.name in charted else ["aten"]) for w in chosen]
-    )
+    rows = run([(w, peers if sweeps.charted(w.op, w.name) else ["aten"]) for w in chosen])
     series: dict[str, dict[str, float]] = {}
     for row in rows:
         name, point = row["name"].rsplit(" ", 1)
@@ -159,8 +156,7 @@ def bench_sweeps(chosen: list[Workload], peers: list[str]) -> list[Row]:
 def bench_host(chosen: list[Workload]) -> list[Row]:
     rows = []
     for workload in chosen:
-        inputs = workload.inputs("cuda")
-        ours, aten = (measure.host_us(f, inputs) for f in (workload.gemskit(), workload.aten()))
+        ours, aten = measure.host_us([workload.gemskit(), workload.aten()], workload.inputs("cuda"))
         target = 2.5 if workload.op.startswith(("softmax", "upsample")) else 1.0
         times = {"gemskit, µs": f"{ours:.1f}", "aten, µs": f"{aten:.1f}"}
         rows.append({"op": workload.op, **times, "ratio": ours / aten, "target": target})

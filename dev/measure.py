@@ -43,16 +43,20 @@ def graph_us(function: Callable[..., Tensor], sets: Sequence[Sequence[Tensor]]) 
     return statistics.median(times) * 1000 / len(results)
 
 
-def host_us(function: Callable[..., Tensor], inputs: Sequence[Tensor], calls: int = 200) -> float:
-    """Median wall time of one eager call."""
-    times = []
-    for _ in range(25):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            function(*inputs)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e6 / calls
+def wall_seconds(function: Callable[..., object], inputs: Sequence[Tensor], calls: int) -> float:
+    """Wall time of one call, in a run of eager calls that ends when the GPU has finished them."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        function(*inputs)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def host_us(functions: Sequence[Callable[..., Tensor]], inputs: Sequence[Tensor]) -> list[float]:
+    """Median wall time of each function. They take turns, because a host's speed drifts."""
+    rounds = [[wall_seconds(function, inputs, 300) for function in functions] for _ in range(31)]
+    return [statistics.median(times) * 1e6 for times in zip(*rounds, strict=True)]
 
 
 def footprint(workload: Workload) -> tuple[list[tuple[Tensor, ...]], int, int]:

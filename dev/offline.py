@@ -55,7 +55,7 @@ def compile_only(kernel: Any, grid: Any) -> Callable[..., None]:
 
 def serve(file: str) -> None:
     gemskit._choose = lambda device: (file, gemskit._load(file))  # type: ignore[assignment]
-    gemskit._memo.cache_clear()
+    gemskit._plans.clear()
 
 
 def call(workload: workloads.Workload) -> None:

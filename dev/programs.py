@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
+import measure
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -106,15 +106,10 @@ def compare(name: str) -> dict[str, Any]:
     step = build()
     times: dict[bool, list[float]] = {False: [], True: []}
     results = {}
-    for on in [False, True] * 3:
+    for on in [False, True] * 7:
         with gemskit.use_gems() if on else contextlib.nullcontext():
             results[on] = step()
-            for _ in range(5):
-                torch.cuda.synchronize()
-                start = time.perf_counter()
-                step()
-                torch.cuda.synchronize()
-                times[on].append((time.perf_counter() - start) * 1000)
+            times[on].append(measure.wall_seconds(step, (), 5) * 1000)
     output = _distance(results[True][:1], results[False][:1])
     gradients = _distance(results[True][1:], results[False][1:]) if results[True][1:] else 0.0
     if not (output < 0.01 and gradients < 0.05):  # a few bfloat16 roundings in each of four layers

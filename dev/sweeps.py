@@ -1,12 +1,12 @@
 """Workloads of one size and many shapes, to find the cliffs between the benchmark's rows."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from workloads import Workload
 
 BYTES = 2**27  # in each workload's largest tensor
-CHARTED = "softmax last-axis bfloat16"
 
 # Each power of two is where a tile is full, and one more is where the next is emptiest.
 LENGTHS = sorted(
@@ -17,6 +17,7 @@ STRIDED_LENGTHS = [2, 3, 19, 32, 33, 150, 256, 257, 512, 513, 1024, 1025, 2048, 
 STRIDED_LENGTHS += [2**16 + 1, 2**18, 2**20]
 COLUMNS = [2, 3, 8, 33, 64, 520, 1001, 4096, 2**14, 2**16, 2**18, 2**21, 2**23]
 RATIOS = [1 / 8, 1 / 3, 0.9, 1, 1.5, 2, 3, 4, 7, 8, 16, 32, 100, 1000]
+SLICES = [(5, 1), (128, 2), (4096, 1), (4099, 3), (4096, 100)]  # length and step
 WINDOWS = [(2, 1), (3, 1), (3, 2), (3, 3), (5, 8), (7, 1), (16, 1), (16, 4), (25, 10), (32, 1)]
 WINDOWS += [(64, 3), (64, 8), (255, 5), (400, 160), (1024, 1), (1024, 16), (1024, 1024)]
 
@@ -38,10 +39,22 @@ def workloads() -> Iterator[Workload]:
                 outputs = round(inputs * ratio)
                 shape = [1, count // max(inputs, outputs), inputs]
                 yield Workload(op, f"ratio {dtype} {ratio:.3g}", dtype, shape, output_size=outputs)
+        for layout, dim, (n, step) in itertools.product(
+            ("contiguous", "transposed"), (0, 1), SLICES
+        ):
+            name, shape = f"{layout} dim-{dim} {dtype} {n}/{step}", [count // n // 8 * 8] * 2
+            shape[dim] = n
+            yield Workload(
+                "slice_backward", name, dtype, shape, layout, dim, start=1, end=n, step=step
+            )
         for size, step in WINDOWS:
             shape = [count // max((16384 - size) * size // step, 16384), 16384]
             name = f"window/step {dtype} {size}/{step}"
             yield Workload("unfold_backward", name, dtype, shape, dim=1, size=size, step=step)
+
+
+def charted(op: str, name: str) -> bool:
+    return op == "softmax" and name.startswith("last-axis bfloat16")
 
 
 def chart(rows: list[dict[str, Any]], card: str, path: str) -> None:
@@ -49,9 +62,7 @@ def chart(rows: list[dict[str, Any]], card: str, path: str) -> None:
     from matplotlib import pyplot
 
     times = {
-        int(row["name"].split()[-1]): row["us"]
-        for row in rows
-        if f"{row['op']} {row['name']}".startswith(CHARTED)
+        int(row["name"].split()[-1]): row["us"] for row in rows if charted(row["op"], row["name"])
     }
     figure, panels = pyplot.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
     for odd, axes in enumerate(panels):

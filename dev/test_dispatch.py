@@ -53,10 +53,10 @@ def machine(monkeypatch):
         gemskit._load(name)
     for variable in ("TRITON_INTERPRET", "GEMSKIT_BACKEND"):
         monkeypatch.delenv(variable, raising=False)
-    caches = (gemskit._choose, gemskit._warn_once, gemskit._memo)
-    [cache.cache_clear() for cache in caches]
+    forgetters = (gemskit._choose.cache_clear, gemskit._warn_once.cache_clear, gemskit._plans.clear)
+    [forget() for forget in forgetters]
     yield install
-    [cache.cache_clear() for cache in caches]
+    [forget() for forget in forgetters]
 
 
 @pytest.mark.filterwarnings("error")

@@ -94,7 +94,7 @@ def test_other_threads_and_inference_mode(paths):
 def test_nesting_and_exceptions(paths):
     def on():
         paths.clear()
-        gemskit._memo.cache_clear()
+        gemskit._plans.clear()
         matrix().softmax(1) @ matrix()[0]
         return [path.split("_")[0] for path in paths]
 
@@ -183,8 +183,7 @@ def test_an_old_torch_is_told_so(monkeypatch):
 
 
 def test_a_kernels_failure_is_not_hidden():
-    with mock.patch.object(
-        gemskit._load("nvidia")._Launch, "__call__", side_effect=RuntimeError("broken")
-    ):
+    broken = mock.Mock(side_effect=RuntimeError("broken"))
+    with mock.patch.object(gemskit._load("nvidia"), "_launcher", return_value=broken):
         with gemskit.use_gems(), pytest.raises(RuntimeError, match="broken"):
             matrix().softmax(0)
