@@ -71,7 +71,7 @@ def _launcher(
         if compiled is None or not aligned:
             ran = kernel[programs, 1, 1](*tensors, *args, num_warps=warps, enable_fp_fusion=True)
             compiled = ran if aligned else compiled
-        elif _RAW_LAUNCH:
+        elif _RAW_LAUNCH and not compiled.metadata.profile_scratch_size:  # a profiler needs more
             stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device())
             compiled.run.launch(
                 programs, 1, 1, stream, compiled.function, False, False, None, None,
@@ -151,6 +151,11 @@ def _programs(sizes: tuple[int, ...], tile: Any) -> int:
     return math.prod(map(_cdiv, sizes, tile))
 
 
+def _ragged(size: int) -> bool:
+    """Whether runs of this size defeat vector loads and stores: see _encode."""
+    return size % 8 != 0 and 8 % size != 0
+
+
 def _dense(outer: int, length: int, inner: int) -> tuple:
     """The walks of a contiguous tensor."""
     return (length * inner * (outer > 1),), (inner,), (int(inner > 1),)
@@ -159,6 +164,11 @@ def _dense(outer: int, length: int, inner: int) -> tuple:
 def _transposed(view: _View) -> bool:
     """Whether the first group's elements lie closer in memory than the second's."""
     return 0 < view.walks[0][0] < view.walks[1][0]
+
+
+def _flip(groups: tuple) -> tuple:
+    """Swap `outer` and `inner`. A transposed input needs it, as tiles are wide only in `inner`."""
+    return *groups[2::-1], *groups[3:]
 
 
 def _multiprocessors() -> int:
@@ -357,35 +367,39 @@ def _softmax_twice(
 def _resident_tile(length: int, inner: int, itemsize: int, along_axis: bool) -> tuple | None:
     """(OUTER, CHUNKS, AXIS, INNER, warps), or None if rows are too long."""
     axis, limit = _fit(length), _RESIDENT
-    line = 64 if itemsize == 2 and axis <= 256 and not along_axis else 32  # 128 bytes, if they fit
-    width = _fit(inner, max(line, 2048 // axis))
-    scalar = along_axis and length % 8 != 0 and length not in (1, 2, 4)  # cannot be vectorised
-    if scalar and inner == 1:  # padding costs such loads as much as data, and splitting can peel
-        limit //= 8 if itemsize == 2 else 2
-    if 4 * length >= 3 * axis and inner == 1 and itemsize < 8:  # a nearly full tile still wins
-        limit *= 2
-    if axis * width > limit:
-        return None
     eighth = max(axis // 8, 1)
-    filled = _cdiv(length, eighth) * eighth  # coarse, since each count of chunks is a compile
+    padded = _cdiv(length, eighth) * eighth  # coarsely, since each count of chunks is a compile
+    scalar = along_axis and _ragged(length)
     if inner > 1:
-        lanes, per_warp = min(axis, 16) if scalar else axis, 1024
-        if not along_axis and inner % 8 == 0:  # each thread takes one vector of every chunk
-            lanes, per_warp = eighth, max(4096 // itemsize, 1024)
+        width, per_warp = max(32, 2048 // axis), 1024  # 32 wide fills a cache line with float32
+        lanes = min(axis, 16 if axis <= 32 else 32) if scalar else axis
+        if itemsize == 2 and not along_axis:  # so few bytes that work on padding is the limit
+            lanes, per_warp = eighth, 2048  # each thread takes 16 bytes of every chunk
+            width = max(width, 64) if axis <= 256 and inner % 8 == 0 else width
+        width = _fit(inner, width)
         size = max(axis * width, per_warp)
-        return size // (axis * width), _cdiv(filled, lanes), lanes, width, size // per_warp
+        tile = size // (axis * width), _cdiv(padded, lanes), lanes, width, size // per_warp
+        return tile if axis * width <= limit else None
+
+    if scalar:  # padding costs such loads as much as data, and splitting can peel
+        limit //= 8 if itemsize == 2 else 2
+    if 4 * length >= 3 * axis and itemsize < 8:  # a nearly full tile still beats splitting
+        limit *= 2
+    if axis > limit:
+        return None
     if scalar and 4 * itemsize < length <= 512:  # each doubling of a row's lanes costs two shuffles
         lanes = _fit(length // 3 + 1, 16 if 64 < length < 96 else 32)
-        warps = max(2, _fit(axis // 64, 4))
-        return 512 * warps // axis, _cdiv(filled, lanes), lanes, 1, warps
+        warps = 2 if axis <= 128 else 4
+        return 512 * warps // axis, _cdiv(padded, lanes), lanes, 1, warps
     size = max(axis, 2048 if scalar else 4096 // itemsize)  # smaller programs are launch-bound
     return size // axis, 1, axis, 1, max(4, min(axis // 1024, 16))
 
 
-def _split_tile(outer: int, length: int, inner: int, itemsize: int, backward: bool) -> tuple:
+def _split_tile(sizes: tuple[int, ...], itemsize: int, along_axis: bool, backward: bool) -> tuple:
     """(CHUNKS, AXIS, INNER, warps, span)"""
+    outer, length, inner = sizes
     width, slots = _fit(inner, 32), 2048  # each thread holds its share of the board's slots
-    if length > _RESIDENT and inner > 1:  # too long to stay in L2, so read wide runs from memory
+    if length > _RESIDENT and not along_axis:  # too long to stay in L2, so read wide runs
         width, slots = _fit(min(inner, math.isqrt(32 * inner)), 256), 8192
     # Smaller parts where there is too little work to give each multiprocessor two large ones.
     size = max(outer * length * inner // (2 * _multiprocessors()), _SPAN // 8)
@@ -405,9 +419,9 @@ def _softmax(grad: _View | None, y: _View) -> _Launcher:
     dense = _dense(*sizes)
     walks: tuple = (dense, grad and grad.walks, y.walks)  # of out, grad and y
     reach = max((grad or y).reach, y.reach)
-    if inner == 1 and (_transposed(y) or _transposed(grad or y)):  # tiles are wide only in `inner`
-        sizes = outer, length, inner = sizes[::-1]
-        walks = tuple(walk and walk[::-1] for walk in walks)
+    if inner == 1 and (_transposed(y) or _transposed(grad or y)):
+        sizes = outer, length, inner = _flip(sizes)
+        walks = tuple(walk and _flip(walk) for walk in walks)
     along_axis = any(walk and walk[1] == (1,) for walk in walks)
     if resident := _resident_tile(length, inner, y.itemsize, along_axis):
         *tile, warps = resident
@@ -417,7 +431,7 @@ def _softmax(grad: _View | None, y: _View) -> _Launcher:
     # Dense rows of odd length vectorise once their unaligned ends are peeled off.
     if peel := length % 8 != 0 and inner == 1 and set(walks) <= {dense, None}:
         walks = tuple(walk and ((1,), (1,), (0,)) for walk in walks)
-    chunks, axis, width, warps, span = _split_tile(outer, length, inner, y.itemsize, bool(grad))
+    chunks, axis, width, warps, span = _split_tile(sizes, y.itemsize, along_axis, bool(grad))
     groups = outer * _cdiv(inner, width)
     parts = _cdiv(length, span)
     # No two threads poll the same slot, or they could disagree on which part is late.
@@ -554,14 +568,24 @@ def _upsample(
         row, o = (program * ROWS + tl.arange(0, ROWS))[:, None], o[None, :]
         flat, mask = row * outputs + o, (row < rows) & (o < outputs)
     i = tl.minimum(_source(o, ratio), inputs - 1)
-    _store(out + flat, _load(x, walks, (row, i), mask, 0), mask)
+    if ROWS == 1 and program < elements // COLS:  # unmasked, any size is stored as vectors
+        tl.store(out + flat, _load(x, walks, (row, i), tl.full((1, 1), True, tl.int1), 0))
+    else:
+        _store(out + flat, _load(x, walks, (row, i), mask, 0), mask)
+
+
+def _channels(view: _View) -> int:
+    """Rows for a tile of a channels-last view: those that are neighbours in memory."""
+    walk = view.walks[0]
+    return _fit(walk[1] if len(walk) > 1 else view.sizes[0], 64)
 
 
 def _upsample_tile(x: _View, outputs: int, ratio: float) -> tuple[int, ...]:
     """(ROWS, COLS, warps)"""
     if _transposed(x):  # channels-last: a transpose, with whole cache lines on both sides
-        cols = _fit(outputs, 512 // x.itemsize)
-        return 64, cols, _fit(cols // 32, 8)
+        cols = _fit(outputs, min(2048, 2**15 // x.itemsize // _channels(x)))
+        height = max(_channels(x), 2048 // cols)
+        return height, cols, _fit(height * cols // 2048, 8)
     if ratio > 1.5:  # a thread's loads lie far apart, so it gets few
         cols = _fit(outputs, 512 if ratio > 4 else 1024)
         return max(2, 512 // cols), cols, 8 if ratio > 4 and cols == 512 else 4
@@ -629,7 +653,9 @@ def _upsample_backward_tile(grad: _View, inputs: int, ratio: float) -> tuple[int
     else:  # lanes share a long run, or a warp's load would touch too many cache lines
         taps, size = _fit(run * grad.itemsize // 12, 16 if run < 200 else 64), 512
         size *= 1 if run >= 4 else 2 if run else 4  # more rows share the search for each run
-    cols = _fit(inputs, size // taps // (64 if _transposed(grad) else _fit(rows, size // 128)))
+    cols = _fit(
+        inputs, size // taps // (_channels(grad) if _transposed(grad) else _fit(rows, size // 128))
+    )
     return size // (cols * taps), cols, taps, exact, 4
 
 
@@ -703,7 +729,7 @@ def _unfold_tile(grad: _View, length: int, step: int, transpose: bool) -> tuple[
     width, taps, leap, warps = _fit(inner, tile), min(overlap, 1), 1, 4
     if transpose:  # the tile is wide on both sides
         tile, warps = (8192, 8) if size == 1 else (max(tile, _fit(step, 32) * 64), 4)
-        width = _fit(inner, max(64, tile // _fit(outer * length)))
+        width = _fit(inner, max(32 if length % 8 else 64, tile // _fit(outer * length)))
         taps = overlap and _fit(overlap, 8)  # together, while a window's line is in cache
     elif inner == 1 and overlap > 4 and step < 32:
         if size >= 16:  # lanes run along a long window rather than across windows
@@ -718,25 +744,25 @@ def _unfold_tile(grad: _View, length: int, step: int, transpose: bool) -> tuple[
 
 def unfold_backward(grad: _View, length: int, start: int, step: int) -> _Launcher:
     outer, windows, inner, size = grad.sizes
-    out_walks, skip = _dense(outer, length, inner), 1
-    ragged = inner == 1 and step % 8 != 0 and 8 % step != 0  # hops cannot be stored as vectors
-    if swap := inner == 1 == grad.walks[0][0] and _transposed(grad):  # as in _softmax
-        outer, inner, out_walks = inner, outer, out_walks[::-1]
-        walks = (*grad.walks[2::-1], grad.walks[3])
-        grad = grad._replace(sizes=(outer, windows, inner, size), walks=walks)
-    if size == 1 and (ragged or swap):  # then a slice hops by one position
+    out_walks, ragged, skip = _dense(outer, length, inner), _ragged(inner if inner > 1 else step), 1
+    flipped = inner == 1 and grad.walks[0][0] == 1 and _transposed(grad)
+    if size == 1 and inner == 1 and (ragged or flipped):  # hops of one position keep stores dense
         skip, step = step, 1
-    *tile, leap, warps = _unfold_tile(grad, length, step, swap or grad.walks[2][0] > 1)
+    if flipped:
+        grad = grad._replace(sizes=_flip(grad.sizes), walks=_flip(grad.walks))
+        outer, inner, out_walks = inner, outer, _flip(out_walks)
+    *tile, leap, warps = _unfold_tile(grad, length, step, flipped or grad.walks[2][0] > 1)
     hops, taps = _cdiv(length, leap * step), leap - 1 + _cdiv(size, step)
     # Finding its row costs a ragged hop as much as its data, so pad long rows to whole tiles.
-    if one_row := swap or (ragged and hops >= 2 * tile[0]):
+    if one_row := flipped or (ragged and hops >= 2 * tile[0]):
         hops = _cdiv(hops, tile[0]) * tile[0]
     programs = _programs((outer * hops, leap * step, inner), tile)
+
     # An element's offset and a tap's each overshoot the view before they cancel.
     overshoot = (taps + tile[3] + leap) * (grad.walks[1][0] + step * (grad.walks[3][0] + 1))
     reach = max(grad.reach, outer * length * inner) + overshoot * (size > step)
     sizes = (outer * hops, hops, windows, inner, size, length, step, leap, taps)
     args = (sizes, out_walks, grad.walks, (*divmod(start, step), skip) if size == 1 else None)
-    # A model keeps its window size, and compiling it in saves a third of each tap's arithmetic.
-    window = (size, step, leap, taps) if size > step else ()
-    return _launcher(_unfold_backward, programs, warps, reach, args, (*tile, one_row), window)
+    # A model keeps its window or its small step, and compiling it in saves a third of the work.
+    constants = (size, step, leap, taps) if size > step else (skip,) if skip < 16 else ()
+    return _launcher(_unfold_backward, programs, warps, reach, args, (*tile, one_row), constants)

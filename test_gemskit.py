@@ -549,7 +549,7 @@ PATHS = [
     ("unfold_backward slice one_row", sliced([3, 2100], 1, 5, 3)),
     ("unfold_backward slice one_row", sliced([70, 140], 1, 1, 2, transposed)),
     ("unfold_backward slice", sliced([140, 70], 0, 1, 2, transposed)),
-    ("unfold_backward", unfold([2, 70, 70], 1, 4, 6)),
+    ("unfold_backward", unfold([2, 70, 72], 1, 4, 6)),
     ("unfold_backward", unfold([3, 700], 1, 3, 3)),
     ("unfold_backward one_row", unfold([3, 3101], 1, 3, 3)),
     ("unfold_backward overlap one_row", unfold([3, 2607], 1, 25, 10)),
@@ -723,9 +723,10 @@ def test_rank_64_and_offsets_past_2_to_the_31(file, rows, stride):
 
 
 @gpu
-@each_file
-def test_more_than_2_to_the_31_elements(file):
-    rows = 2**21 + 1
+@pytest.mark.parametrize(
+    "file, rows", [*((file, 2**21 + 1) for file in FILES), ("nvidia", 2**21 - 2**15 + 1)]
+)
+def test_either_side_of_2_to_the_31_elements(file, rows):
     if torch.cuda.mem_get_info()[0] < 2**34:
         pytest.skip("needs 16 GiB of free GPU memory")
     x, ramp = zeros(rows, 1024, dtype=float16, device=DEVICE), torch.arange(1024.0, device=DEVICE)

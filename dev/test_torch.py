@@ -91,7 +91,7 @@ def test_inductor_runs_the_kernels_forward_and_backward(paths):
     assert len(paths) > len(CALLS)
 
 
-def test_compile_with_out_and_dtype():
+def test_compile_with_out_and_dtype(paths):
     def step(x, out):
         gemskit.addmv(x[:, 0], x, x[0], out=out)
         return gemskit.softmax(x.half(), -1, torch.float32)
@@ -99,6 +99,7 @@ def test_compile_with_out_and_dtype():
     x, out = matrix(), torch.empty(5, device=DEVICE)
     result = torch.compile(step, fullgraph=True, backend="aot_eager")(x, out)
     assert_close((result, out), (x.half().float().softmax(-1), torch.addmv(x[:, 0], x, x[0])))
+    assert len(paths) == 2
 
 
 @each_op
@@ -143,12 +144,13 @@ def test_opcheck(name):
 
 @each_op
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
-def test_autocast(ours, theirs, dtype):
+def test_autocast(ours, theirs, dtype, paths):
     x = matrix(dtype=dtype, requires_grad=True)
     with torch.autocast(DEVICE, torch.bfloat16):
         result, expected = ours(x), theirs(x)
     assert_close(result, expected, rtol=0.02, atol=0.02)  # the dtypes too
     assert torch.autograd.grad(result.sum(), x)[0].dtype == dtype
+    assert paths
 
 
 @each_op
@@ -211,10 +213,11 @@ def test_dtypes_that_no_kernel_takes_go_to_aten(paths):
 
 
 @each_op
-def test_threads(ours, theirs):
+def test_threads(ours, theirs, paths):
     inputs = [matrix(cols=4 * (1 + n % 3)) for n in range(12)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(ours, inputs)), list(map(theirs, inputs)))
+    assert paths
 
 
 def test_a_launch_happens_on_the_tensors_device():
@@ -243,7 +246,7 @@ LARGE = [  # the launchers that allocate scratch memory
 
 @gpu
 @pytest.mark.parametrize("ours, theirs", [*CALLS.values(), *LARGE])
-def test_cuda_graph_replays_on_new_values(ours, theirs):
+def test_cuda_graph_replays_on_new_values(ours, theirs, paths):
     x, graph = matrix(cols=100_000 if (ours, theirs) in LARGE else 8), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # the first call too, with no warm-up
         results = [ours(x), ours(x)]
@@ -251,11 +254,12 @@ def test_cuda_graph_replays_on_new_values(ours, theirs):
         x.normal_()
         graph.replay()
         assert_close(results, [theirs(x)] * 2)
+    assert paths
 
 
 @gpu
 @each_op
-def test_side_stream_and_no_wait_for_the_gpu(ours, theirs):
+def test_side_stream_and_no_wait_for_the_gpu(ours, theirs, paths):
     x, fresh, stream = matrix(), matrix(), torch.cuda.Stream()
     ours(x)
     torch.cuda.synchronize()
@@ -266,10 +270,11 @@ def test_side_stream_and_no_wait_for_the_gpu(ours, theirs):
         assert not stream.query()
     torch.cuda.synchronize()
     assert_close(result, theirs(fresh))
+    assert paths
 
 
 @gpu
-def test_split_softmax_finishes_with_the_same_bits_on_a_crowded_gpu():
+def test_split_softmax_finishes_with_the_same_bits_on_a_crowded_gpu(paths):
     inputs = [matrix(1, 2**24), matrix(64, 262144), matrix(8192, 4096).T, matrix(3, 2**22 + 1)] * 2
     expected, square = [gemskit.softmax(x) for x in inputs], matrix(4096, 4096)
     streams, results = [torch.cuda.Stream(priority=-(n % 2)) for n in range(len(inputs))], []
@@ -281,11 +286,12 @@ def test_split_softmax_finishes_with_the_same_bits_on_a_crowded_gpu():
                 results.append(gemskit.softmax(x))
     torch.cuda.synchronize()
     assert all(map(torch.equal, results, expected * 10))
+    assert paths and all(path.startswith("softmax_split") for path in paths)
 
 
 @gpu
 @each_op
-def test_public_launch_interface_and_unaligned_pointers(ours, theirs):
+def test_public_launch_interface_and_unaligned_pointers(ours, theirs, paths):
     buffer = matrix(1, 41)[0]
     for raw in (False, True):
         kernels = gemskit._load("nvidia")
@@ -293,6 +299,7 @@ def test_public_launch_interface_and_unaligned_pointers(ours, theirs):
             for offset in (1, 0, 0, 1):  # one plan serves all four
                 x = buffer[offset : offset + 40].view(5, 8)
                 assert_close(ours(x), theirs(x))
+    assert paths
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="checks the interpreter's own watch")
