@@ -25,7 +25,6 @@ kernels cannot start gets aten and one warning. Two environment variables, read 
     TRITON_INTERPRET=1                                run the kernels on a CPU, slowly
 """
 
-import collections
 import contextlib
 import ctypes
 import functools
@@ -278,9 +277,11 @@ def _interpret(launch: _Launcher, *tensors: Tensor) -> None:
 class _Op:
     """One op, whose arguments are some tensors and then some options.
 
-    `check` validates them and puts them in the form of `schema`, which the other methods take.
+    `check` validates them and puts them in the form of `schema`, which the other methods take. It
+    has the defaults of aten's op, since the dispatcher leaves those arguments out for the switch.
     `result` gives a shape and dtype, `launcher` asks a kernel file, `aten` does without one, and
-    `gradients` reads what was `saved` and may `call` other ops.
+    `gradients` reads what was `saved`. It runs other ops by the `call` that it is given, because a
+    compiler traces it with fake tensors, which `_route` would send to aten.
     """
 
     schema: str
@@ -297,7 +298,7 @@ class _Op:
         name = _library.define(self.schema)
         _OPS[name] = self
         self.registered = getattr(getattr(torch.ops, _namespace), name).default
-        _library.impl(name, self.run, "CompositeExplicitAutograd")
+        _library.impl(name, self.dispatched, "CompositeExplicitAutograd")
         torch.library.register_fake(self.registered, self.fake, lib=_library)
         backward = functools.partial(self.backward, lambda op, *args: op.registered(*args))
         torch.library.register_autograd(
@@ -311,8 +312,8 @@ class _Op:
         args = self.check(*args)
         if route == "dispatcher" and not args[0].is_complex():  # `gradients` do not conjugate
             return self.registered(*args)
-        if route == "autograd" and self.plan(args):
-            return _Function.apply(*args, self)
+        if route == "autograd" and (plan := self.plan(args)):
+            return _Function.apply(*args, (self, plan))
         return self.aten(*args).contiguous()
 
     def call_into(self, out: Tensor, *args: Any) -> Tensor:
@@ -323,7 +324,7 @@ class _Op:
             return plan.run(tensors, out)
         return _assign(out, self.call(*args))
 
-    def run(self, *args: Any) -> Tensor:
+    def dispatched(self, *args: Any) -> Tensor:
         plan = self.plan(args)
         return plan.run(args[: self.count]) if plan else self.aten(*self.check(*args)).contiguous()
 
@@ -335,9 +336,9 @@ class _Op:
                 key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
             for option in args[self.count :]:  # with types, or 5.0 would pass for a 5 seen before
                 if isinstance(option, _SIZES):
-                    key += *option, *map(type, option), list
+                    key += len(option), *option, *map(type, option)
                 else:
-                    key += option, type(option)
+                    key += type(option), option
             return _plans[tuple(key)]
         except KeyError:  # a tensor given as a number may change in place
             keep = not any(isinstance(item, Tensor) for item in key)
@@ -387,8 +388,8 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        ctx.op, inputs = args[-1], args[:-1]
-        output = ctx.op.run(*inputs)
+        (ctx.op, plan), inputs = args[-1], args[:-1]
+        output = plan.run(inputs[: ctx.op.count])
         ctx.op.save(ctx, inputs, output)
         return output
 
@@ -733,7 +734,8 @@ class _Upsample(_Op):
         _check_tensors(input=input)
         if input.dim() != 3 or not input.size(1):
             raise RuntimeError(f"input must be (batch, channels > 0, length): {list(input.shape)}")
-        return input, *_stretch(_integer("length", input.size(2)), output_size, scales)
+        inputs = _integer("length", input.size(2))  # under jit.trace a size is a tensor
+        return input, *_stretch(inputs, output_size, scales)
 
     def result(self, input: Tensor, output_size: list[int], _: Any) -> tuple:
         return [*input.shape[:2], *output_size], input.dtype
@@ -811,7 +813,7 @@ def slice_backward_out(
     out: Tensor,
 ) -> Tensor:
     """slice_backward, written into `out`."""
-    if step is None or _integer("step", step) >= 0:
+    if step is None or (step := _integer("step", step)) >= 0:
         return _slice_backward.call_into(out, grad_output, input_sizes, dim, start, end, step)
     return _assign(out, slice_backward(grad_output, input_sizes, dim, start, end, step))
 
@@ -898,7 +900,7 @@ _slice_backward, _unfold_backward = _SliceBackward(), _UnfoldBackward()
 # ---- The switch ----------------------------------------------------------------------------------
 
 _enabled: dict[str, torch.library.Library] = {}
-_wanted: collections.Counter[str] = collections.Counter()  # by how many callers, for each op
+_wanted: dict[object, list[str]] = {}  # the ops of each `enable`, and of each open block
 _switch_lock = threading.Lock()
 
 
@@ -907,22 +909,27 @@ def enable(ops: Iterable[str] | str | None = None) -> None:
 
     A call that the kernels do not take still reaches aten. Needs torch 2.9.
     """
-    _want(_names(ops), +1)
+    names = _names(ops)
+    _wanted[frozenset(names)] = names
+    _switch()
 
 
 def disable() -> None:
     """Give every op back to aten."""
-    _want(list(_wanted.elements()), -1)
+    _wanted.clear()
+    _switch()
 
 
 @contextlib.contextmanager
 def use_gems(ops: Iterable[str] | str | None = None) -> Iterator[None]:
     """`enable(ops)` for a block. An op stays on while another block or `enable` still wants it."""
-    _want(names := _names(ops), +1)
+    _wanted[block := object()] = _names(ops)
     try:
+        _switch()
         yield
     finally:
-        _want(names, -1)
+        _wanted.pop(block, None)
+        _switch()
 
 
 def _names(ops: Iterable[str] | str | None) -> list[str]:
@@ -936,19 +943,19 @@ def _names(ops: Iterable[str] | str | None) -> list[str]:
     return names if torch.cuda.is_available() or backend("cpu") != "aten" else []
 
 
-def _want(names: list[str], change: int) -> None:
+def _switch() -> None:
+    """Override exactly the ops that are wanted."""
     key = "CUDA" if torch.cuda.is_available() else "CPU"
     with _switch_lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name in names:
-            _wanted[name] = max(_wanted[name] + change, 0)
-            if _wanted[name] and name not in _enabled:
-                library = _enabled[name] = torch.library.Library("aten", "IMPL")
-                for overload in _OPS[name].overloads or (_OPS[name].aten,):
-                    override = _override(_OPS[name], overload, key)
-                    library.impl(overload, override, key, with_keyset=True, allow_override=True)
-            elif not _wanted[name] and name in _enabled:
-                _enabled.pop(name)._destroy()
+        wanted = set(itertools.chain(*_wanted.values()))
+        for name in _enabled.keys() - wanted:
+            _enabled.pop(name)._destroy()
+        for name in wanted - _enabled.keys():
+            library = _enabled[name] = torch.library.Library("aten", "IMPL")
+            for overload in _OPS[name].overloads or (_OPS[name].aten,):
+                override = _override(_OPS[name], overload, key)
+                library.impl(overload, override, key, with_keyset=True, allow_override=True)
 
 
 def _override(op: _Op, overload: Any, key: str) -> Callable[..., Tensor]:
@@ -1001,16 +1008,17 @@ def _self_check() -> bool:
     passed, rows = True, 8192 if timed else 5
     for dtype, bound in ((torch.float32, 1e-5), (torch.float16, 1e-3)):
         x = torch.randn(rows, 2000, device=device, dtype=dtype)
-        cases: list[tuple[_Op, tuple]] = [
-            (_softmax, (x.T.contiguous().T, 1, None)),
-            (_softmax_backward, (x, x.softmax(1), 1, None)),
-            (_addmv, (x[:, 0], x, x[0], 1, 1)),
-            (_upsample, (x[None], 3000)),
-            (_upsample_backward, (x[None], 2000, (1, rows, 500))),
-            (_slice_backward, (x, (rows, 4000), 1, 1, None, 2)),
-            (_unfold_backward, (x.view(rows, 125, 16), (rows, 1008), 1, 16, 8)),
-        ]
-        for name, (op, args) in zip(_OPS, cases, strict=True):
+        cases: dict[str, tuple] = {
+            "softmax": (x.T.contiguous().T, 1, None),
+            "softmax_backward": (x, x.softmax(1), 1, None),
+            "addmv": (x[:, 0], x, x[0], 1, 1),
+            "upsample_nearest1d": (x[None], 3000),
+            "upsample_nearest1d_backward": (x[None], 2000, (1, rows, 500)),
+            "slice_backward": (x, (rows, 4000), 1, 1, None, 2),
+            "unfold_backward": (x.view(rows, 125, 16), (rows, 1008), 1, 16, 8),
+        }
+        for name, op in _OPS.items():
+            args = cases[name]
             wide = [arg.cpu().double() if isinstance(arg, Tensor) else arg for arg in args]
             expected = op.aten(*op.check(*wide))
             error = float((op.call(*args).cpu() - expected).abs().max() / expected.abs().max())

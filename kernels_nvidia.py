@@ -37,12 +37,12 @@ def _encode(value: Any, constants: tuple[int, ...]) -> Any:
 
     Triton vectorises only by what it knows at compile time, and of an integer it learns only
     whether 16 divides it. Doubling makes that 8, which is enough for 16 bytes of a half type.
-    0 and the divisors of 8 are always constants.
     """
     if isinstance(value, tuple):
         return tuple(_encode(item, constants) for item in value)
     if isinstance(value, int):
-        return tl.constexpr(2 * value) if value in constants else 2 * value
+        constant = value in constants and value < 2**30  # a constant is never widened to int64
+        return tl.constexpr(2 * value) if constant else 2 * value
     return value
 
 
@@ -60,8 +60,9 @@ def _launcher(
 
     Repeat calls on 16-byte aligned pointers skip Triton's own look-up.
     """
-    index = tl.int32 if max(reach, 2 * max(args[0])) < _INT32_REACH else tl.int64
-    args = (*_encode(args, (0, 1, 2, 4, *constants)), *tile, index)
+    largest = max(reach, 2 * max(args[0]))  # kernels add one size to another
+    index = tl.int32 if largest < _INT32_REACH else tl.int64
+    args = (*_encode(args, (0, 1, 2, 4, *constants)), *tile, index)  # 2 and 4 make short vectors
     compiled: Any = None  # the interpreter leaves it so
 
     def launch(*tensors: Tensor) -> None:
@@ -387,8 +388,9 @@ def _resident_tile(length: int, inner: int, itemsize: int, along_axis: bool) -> 
         limit *= 2
     if axis > limit:
         return None
-    if scalar and 4 * itemsize < length <= 512:  # each doubling of a row's lanes costs two shuffles
-        lanes = _fit(length // 3 + 1, 16 if 64 < length < 96 else 32)
+    # Each doubling of a row's lanes costs two shuffles, but under 4 lanes stores are too scattered.
+    if scalar and 4 * itemsize < length <= 512:
+        lanes = _fit(length // 3 + 1, 16 if 64 < length < 96 else 32)  # 5 x 16 beats 3 x 32
         warps = 2 if axis <= 128 else 4
         return 512 * warps // axis, _cdiv(padded, lanes), lanes, 1, warps
     size = max(axis, 2048 if scalar else 4096 // itemsize)  # smaller programs are launch-bound
@@ -399,7 +401,7 @@ def _split_tile(sizes: tuple[int, ...], itemsize: int, along_axis: bool, backwar
     """(CHUNKS, AXIS, INNER, warps, span)"""
     outer, length, inner = sizes
     width, slots = _fit(inner, 32), 2048  # each thread holds its share of the board's slots
-    if length > _RESIDENT and not along_axis:  # too long to stay in L2, so read wide runs
+    if length > _RESIDENT and not along_axis:  # too long for L2: wide runs, yet enough groups
         width, slots = _fit(min(inner, math.isqrt(32 * inner)), 256), 8192
     # Smaller parts where there is too little work to give each multiprocessor two large ones.
     size = max(outer * length * inner // (2 * _multiprocessors()), _SPAN // 8)
@@ -502,13 +504,14 @@ def _addmv(
 def _addmv_tile(mat: _View) -> tuple[int, ...]:
     """(ROWS, COLS, warps, parts)"""
     (rows, cols), warps = mat.sizes, 4
-    if _transposed(mat) and (rows >= 2**17 or rows % 8):  # each thread sums rows of its own
+    # Each thread sums rows of its own, if those fill the GPU or cannot be loaded as vectors.
+    if _transposed(mat) and (rows >= 2**17 or rows % 8):
         height = _fit(rows, 512 if rows % 8 else 1024)
         width = _fit(cols, 2048 // height)
     elif _transposed(mat):  # 256 bytes of each column
         height = _fit(rows, 256 // mat.itemsize)
         width = _fit(cols, 4096 // height if height * mat.itemsize < 256 else 128 // mat.itemsize)
-    elif cols >= 2048 and cols % 8 == 0:  # many small programs finish closest together
+    elif cols >= 2048 and cols % 8 == 0:  # small programs finish together; two rows share vec
         height, width, warps = _fit(rows, 2), 1024, 4 if mat.itemsize == 2 else 8
     else:  # narrow enough that a row's ragged last step wastes little
         width = _fit(cols if cols == _fit(cols) else cols * mat.itemsize // 8, 512)
@@ -600,7 +603,7 @@ def upsample_nearest1d(x: _View, outputs: int, ratio: float) -> _Launcher:
     rows, _ = x.sizes
     *tile, warps = _upsample_tile(x, outputs, ratio)
     programs = _programs((1, rows * outputs) if tile[0] == 1 else (rows, outputs), tile)
-    reach = max(x.reach, rows * outputs, (outputs + tile[1]) * ratio)
+    reach = max(x.reach, (outputs + tile[1]) * ratio)
     args = ((*x.sizes, outputs, rows * outputs), ratio, x.walks)
     return _launcher(_upsample, programs, warps, reach, args, tile)
 
@@ -650,7 +653,7 @@ def _upsample_backward_tile(grad: _View, inputs: int, ratio: float) -> tuple[int
     exact = run in (1, 2, 4, 8, 16, 32) and ratio * run == 1 and outputs == inputs * run <= 2**24
     if exact:  # float32 counts exactly up to 2^24
         taps, size = run, 2048
-    else:  # lanes share a long run, or a warp's load would touch too many cache lines
+    else:  # a lane for each 12 bytes of a run, or a warp's load would touch too many cache lines
         taps, size = _fit(run * grad.itemsize // 12, 16 if run < 200 else 64), 512
         size *= 1 if run >= 4 else 2 if run else 4  # more rows share the search for each run
     cols = _fit(
@@ -732,7 +735,7 @@ def _unfold_tile(grad: _View, length: int, step: int, transpose: bool) -> tuple[
         width = _fit(inner, max(32 if length % 8 else 64, tile // _fit(outer * length)))
         taps = overlap and _fit(overlap, 8)  # together, while a window's line is in cache
     elif inner == 1 and overlap > 4 and step < 32:
-        if size >= 16:  # lanes run along a long window rather than across windows
+        if size >= 16:  # lanes run along a window; a quarter of it adds only a quarter more taps
             leap = max(1, min(max(size // 4, 8), 32) // step)
         if overlap > 8 and outer * length < 2**19:  # too few results to fill the GPU
             tile, taps = 32, 32
@@ -751,18 +754,21 @@ def unfold_backward(grad: _View, length: int, start: int, step: int) -> _Launche
     if flipped:
         grad = grad._replace(sizes=_flip(grad.sizes), walks=_flip(grad.walks))
         outer, inner, out_walks = inner, outer, _flip(out_walks)
+
     *tile, leap, warps = _unfold_tile(grad, length, step, flipped or grad.walks[2][0] > 1)
+    tile_hops, _, _, tile_taps = tile
     hops, taps = _cdiv(length, leap * step), leap - 1 + _cdiv(size, step)
-    # Finding its row costs a ragged hop as much as its data, so pad long rows to whole tiles.
-    if one_row := flipped or (ragged and hops >= 2 * tile[0]):
-        hops = _cdiv(hops, tile[0]) * tile[0]
+    # Without vectors, dividing to find each element's row costs as much as loading it.
+    if one_row := flipped or (ragged and hops >= 2 * tile_hops):
+        hops = _cdiv(hops, tile_hops) * tile_hops
     programs = _programs((outer * hops, leap * step, inner), tile)
 
     # An element's offset and a tap's each overshoot the view before they cancel.
-    overshoot = (taps + tile[3] + leap) * (grad.walks[1][0] + step * (grad.walks[3][0] + 1))
+    overshoot = (taps + tile_taps + leap) * (grad.walks[1][0] + step * (grad.walks[3][0] + 1))
     reach = max(grad.reach, outer * length * inner) + overshoot * (size > step)
     sizes = (outer * hops, hops, windows, inner, size, length, step, leap, taps)
     args = (sizes, out_walks, grad.walks, (*divmod(start, step), skip) if size == 1 else None)
-    # A model keeps its window or its small step, and compiling it in saves a third of the work.
+    # A model keeps its window or its small step. Compiling them in, with the strides that equal
+    # them, saves a third of the arithmetic.
     constants = (size, step, leap, taps) if size > step else (skip,) if skip < 16 else ()
     return _launcher(_unfold_backward, programs, warps, reach, args, (*tile, one_row), constants)

@@ -750,6 +750,17 @@ def test_either_side_of_2_to_the_31_elements(file, rows):
 
 
 @gpu
+@pytest.mark.parametrize("step", [2**30 - 8, 2**31 - 8, 2**31 + 1])
+def test_a_window_and_step_near_2_to_the_31(step):
+    if torch.cuda.mem_get_info()[0] < 2**34:
+        pytest.skip("needs 16 GiB of free GPU memory")
+    size, one = step + 16, ones(1, dtype=float16, device=DEVICE)
+    with kernels_of("nvidia"):
+        result = gemskit.unfold_backward(one, [size + 1], 0, size, step)
+    assert (result[:-1] == 1).all() and result[-1] == 0
+
+
+@gpu
 @each_file
 def test_past_a_grids_y_limit_and_float32s_exact_integers(file):
     x = ones(1, 262144, 2, device=DEVICE)

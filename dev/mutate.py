@@ -21,7 +21,7 @@ FAULTS = {
         ("dims merge across a gap", "softmax", "stride == walk[-2] * walk[-1]", "stride >= walk[-2] * walk[-1]"),
         ("32-bit offsets past 2^31", "rank_64", "stride for size, stride in dims)", "0 for size, stride in dims)"),
         ("plans ignore strides", "cached", "tensor.shape, tensor.stride(), ", "tensor.shape, "),
-        ("plans ignore an option's type", "cached", "*map(type, option), list", "list"),
+        ("plans ignore an option's type", "cached", ", *map(type, option)", ""),
         ("negated views are not resolved", "cached", " or tensor.is_neg()", ""),
         ("out may overlap an input", "out_is", "if -source.nbytes() <", "if False and 0 <"),
         ("a strided out is filled as dense", "out_is", "out.is_contiguous() and ", ""),

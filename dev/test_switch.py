@@ -110,7 +110,10 @@ def test_nesting_and_exceptions(paths):
     assert on() == ["addmv"]
     second.__exit__(None, None, None)
     assert on() == []
-    gemskit.enable()
+    with gemskit.use_gems():
+        gemskit.disable()
+        gemskit.enable()
+    assert on() == ["softmax", "addmv"]
     with gemskit.use_gems():
         gemskit.enable()
     assert on() == ["softmax", "addmv"]
@@ -161,6 +164,14 @@ def test_errors_are_atens_own(call):
     with gemskit.use_gems(), pytest.raises(off.type) as on:
         call(matrix())
     assert str(on.value).splitlines()[0] == str(off.value).splitlines()[0]
+
+
+def test_a_plan_made_for_the_switch_lets_no_bad_direct_call_through():
+    x = matrix()[None]
+    with gemskit.use_gems():
+        functional.interpolate(x, 5)
+    with pytest.raises(TypeError, match="scales"):
+        gemskit.upsample_nearest1d(x, 5, [])
 
 
 def test_a_direct_call_that_goes_to_aten_does_not_recurse():
