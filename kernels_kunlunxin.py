@@ -252,7 +252,7 @@ def _unfold_backward(
         line = grad + (flat // inner // length * windows * inner + flat % inner) * size
         if OVERLAP:
             result = tl.zeros((BLOCK,), tl.float32)
-            for tap in range(tl.cdiv(size, step)):
+            for tap in range(tl.minimum(tl.cdiv(size, step), windows)):
                 earlier = tl.maximum(window - tap, 0)
                 k = reached - earlier * step
                 values = tl.load(line + earlier * inner * size + tl.minimum(k, size - 1))

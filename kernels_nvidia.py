@@ -684,14 +684,14 @@ def _within(index, size):
 def _unfold_backward(
     out, grad, sizes, out_walks, walks, sliced,
     HOPS: tl.constexpr, OFFSETS: tl.constexpr, INNER: tl.constexpr, TAPS: tl.constexpr,
-    ONE_ROW: tl.constexpr, INDEX: tl.constexpr,
+    ONE_ROW: tl.constexpr, FEW: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """One program writes a tile of the result, each element gathering the windows that cover it,
     TAPS at a time.
 
     A position on the axis is seen as (hop, offset), with hops `leap` steps apart. Neighbouring
     offsets are neighbours in a window too, so their loads vectorise. A tile's hops run on into the
-    next rows, unless it keeps to ONE_ROW.
+    next rows, unless it keeps to ONE_ROW. If windows are FEW and long, it simply tries them all.
     """
     all_hops, hops, windows, inner, size, length, step, leap, taps = _decode(sizes)
     pitch = leap * step
@@ -714,8 +714,9 @@ def _unfold_backward(
         SUM: tl.constexpr = _sum_type(out.dtype)
         total = tl.zeros((TAPS, HOPS, OFFSETS, INNER), SUM)
         grad = _at(grad, walks, (o, hop * leap, i, offset))[None]
-        for tap in range(0, taps, TAPS):
-            back = tap + 1 - leap + tl.arange(0, TAPS).to(INDEX)[:, None, None, None]
+        latest = hop[None] * leap + 1 - windows if FEW else 1 - leap
+        for tap in range(0, windows if FEW else taps, TAPS):
+            back = tap + latest + tl.arange(0, TAPS).to(INDEX)[:, None, None, None]
             mask = live[None] & _within(hop[None] * leap - back, windows)
             mask &= _within(offset[None] + back * step, size)
             total += _load(grad, (walks[1], walks[3]), (-back, back * step), mask, 0.0, SUM)
@@ -771,4 +772,5 @@ def unfold_backward(grad: _View, length: int, start: int, step: int) -> _Launche
     # A model keeps its window or its small step. Compiling them in, with the strides that equal
     # them, saves a third of the arithmetic.
     constants = (size, step, leap, taps) if size > step else (skip,) if skip < 16 else ()
-    return _launcher(_unfold_backward, programs, warps, reach, args, (*tile, one_row), constants)
+    flags = (one_row, 2 * windows < _cdiv(size, step))
+    return _launcher(_unfold_backward, programs, warps, reach, args, (*tile, *flags), constants)

@@ -179,15 +179,9 @@ def _source(o, ratio, inputs):
 
 @_kernel
 def _upsample(
-    out,
-    x,
-    rows: _Size,
-    outputs: _Size,
-    inputs: _Size,
-    ratio,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-):
+    out, x, rows: _Size, outputs: _Size, inputs: _Size, ratio,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
     """Each turn writes COLS outputs of ROWS rows, which share the index arithmetic."""
     first, stop = _my_run(tl.cdiv(rows, ROWS) * tl.cdiv(outputs, COLS))
     for tile in range(first, stop):
@@ -205,10 +199,8 @@ def _first_reader(i, ratio, inputs, outputs, halvings):
     for _ in range(halvings):
         middle = (low + high) // 2
         early = _source(middle, ratio, inputs) < i
-        low, high = (
-            tl.where(early, tl.minimum(middle + 1, high), low),
-            tl.where(early, high, middle),
-        )
+        low = tl.where(early, tl.minimum(middle + 1, high), low)
+        high = tl.where(early, high, middle)
     return low
 
 
@@ -260,7 +252,7 @@ def _unfold_backward(
         if OVERLAP:  # from the earliest window that reaches this position to the last
             earliest = tl.maximum(position - size + step, 0) // step
             result = tl.zeros((ROWS, COLS), tl.float32)
-            for tap in range(tl.cdiv(size, step)):
+            for tap in range(tl.minimum(tl.cdiv(size, step), windows)):
                 window = tl.minimum(earliest + tap, last)
                 k = tl.minimum(position - window * step, size - 1)
                 values = tl.load(line + window * inner * size + k, mask, 0.0).to(tl.float32)

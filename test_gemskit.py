@@ -558,6 +558,8 @@ PATHS = [
     ("unfold_backward overlap", unfold([3, 500], 1, 25, 10)),
     ("unfold_backward overlap one_row", unfold([2, 150], 1, 64, 3, float16)),
     ("unfold_backward overlap", unfold([2, 150], 1, 7, 1)),
+    ("unfold_backward overlap few", unfold([2, 150], 1, 140, 1)),
+    ("unfold_backward overlap few", unfold([2, 70, 8], 1, 64, 3)),
     ("unfold_backward overlap", unfold([2, 700], 1, 16, 8)),
 ]  # fmt: skip
 
@@ -722,13 +724,18 @@ def test_rank_64_and_offsets_past_2_to_the_31(file, rows, stride):
         assert torch.equal(gemskit.unfold_backward(spread, [rows * 8], 0, 8, 8), spread.flatten())
 
 
+def need_16_gib():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 2**34:
+        pytest.skip("needs 16 GiB of free GPU memory")
+
+
 @gpu
 @pytest.mark.parametrize(
     "file, rows", [*((file, 2**21 + 1) for file in FILES), ("nvidia", 2**21 - 2**15 + 1)]
 )
 def test_either_side_of_2_to_the_31_elements(file, rows):
-    if torch.cuda.mem_get_info()[0] < 2**34:
-        pytest.skip("needs 16 GiB of free GPU memory")
+    need_16_gib()
     x, ramp = zeros(rows, 1024, dtype=float16, device=DEVICE), torch.arange(1024.0, device=DEVICE)
     with kernels_of(file):
         assert (gemskit.softmax(x)[-1] == 1 / 1024).all()
@@ -750,11 +757,12 @@ def test_either_side_of_2_to_the_31_elements(file, rows):
 
 
 @gpu
-@pytest.mark.parametrize("step", [2**30 - 8, 2**31 - 8, 2**31 + 1])
-def test_a_window_and_step_near_2_to_the_31(step):
-    if torch.cuda.mem_get_info()[0] < 2**34:
-        pytest.skip("needs 16 GiB of free GPU memory")
-    size, one = step + 16, ones(1, dtype=float16, device=DEVICE)
+@pytest.mark.parametrize(
+    "size, step", [(2**29, 2), (2**30 + 8, 2**30 - 8), (2**31 + 8, 2**31 - 8), (2**31 + 8, 2**31)]
+)
+def test_one_huge_window(size, step):
+    need_16_gib()
+    one = ones(1, dtype=float16, device=DEVICE)
     with kernels_of("nvidia"):
         result = gemskit.unfold_backward(one, [size + 1], 0, size, step)
     assert (result[:-1] == 1).all() and result[-1] == 0

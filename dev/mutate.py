@@ -56,6 +56,7 @@ FAULTS = {
         ("a tile that keeps to one row is not padded", "one_row", "hops = _cdiv(hops, tile[0]) * tile[0]", "pass"),
         ("the result is not flipped with its gradient", "slice", "_flip(out_walks)", "out_walks"),
         ("a tap too few", "unfold", "leap - 1 + _cdiv(size, step)", "leap - 2 + _cdiv(size, step)"),
+        ("the last of a few windows is missed", "few", "leap + 1 - windows if FEW", "leap + 2 - windows if FEW"),
         ("a copy loses -0.0", "unfold", "if size > step else 0", "if size > 1 else 0"),
     ],
     "kernels_kunlunxin.py": [
