@@ -511,8 +511,9 @@ def _addmv_tile(mat: _View) -> tuple[int, ...]:
     elif _transposed(mat):  # 256 bytes of each column
         height = _fit(rows, 256 // mat.itemsize)
         width = _fit(cols, 4096 // height if height * mat.itemsize < 256 else 128 // mat.itemsize)
-    elif cols >= 2048 and cols % 8 == 0:  # small programs finish together; two rows share vec
-        height, width, warps = _fit(rows, 2), 1024, 4 if mat.itemsize == 2 else 8
+    elif cols >= 2048 and cols % 8 == 0:  # small programs finish closest together
+        alone = mat.itemsize == 2 and cols >= 8192 and rows >= 2048  # else two rows share the costs
+        height, width, warps = 1 if alone else _fit(rows, 2), 1024, 4 if mat.itemsize == 2 else 8
     else:  # narrow enough that a row's ragged last step wastes little
         width = _fit(cols if cols == _fit(cols) else cols * mat.itemsize // 8, 512)
         height = _fit(rows, min(1024, (4096 if width >= min(cols, 64) else 2048) // width))
@@ -732,7 +733,9 @@ def _unfold_tile(grad: _View, length: int, step: int, transpose: bool) -> tuple[
     tile = 2048 if grad.itemsize <= 2 and not overlap else 1024  # under 4 KB is launch-bound
     width, taps, leap, warps = _fit(inner, tile), min(overlap, 1), 1, 4
     if transpose:  # the tile is wide on both sides
-        tile, warps = (8192, 8) if size == 1 else (max(tile, _fit(step, 32) * 64), 4)
+        tile = max(tile, _fit(step, 32) * 64)
+        if size == 1 and step < 64:  # room for runs of a slice's hops, unless they lie far apart
+            tile, warps = 8192, 8
         width = _fit(inner, max(32 if length % 8 else 64, tile // _fit(outer * length)))
         taps = overlap and _fit(overlap, 8)  # together, while a window's line is in cache
     elif inner == 1 and overlap > 4 and step < 32:

@@ -549,6 +549,7 @@ PATHS = [
     ("unfold_backward slice one_row", sliced([3, 2100], 1, 5, 3)),
     ("unfold_backward slice one_row", sliced([70, 140], 1, 1, 2, transposed)),
     ("unfold_backward slice", sliced([140, 70], 0, 1, 2, transposed)),
+    ("unfold_backward slice", sliced([300, 72], 0, 40, 100, transposed)),
     ("unfold_backward", unfold([2, 70, 72], 1, 4, 6)),
     ("unfold_backward", unfold([3, 700], 1, 3, 3)),
     ("unfold_backward one_row", unfold([3, 3101], 1, 3, 3)),
