@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 # For each file: the fault, the op whose tests to try first, some source, and what replaces it.
 FAULTS = {
     "gemskit.py": [
-        ("every call goes to aten", "addmv", "if kernels and takes and", "if False and"),
+        ("every call goes to aten", "addmv", "(kernels and takes and", "(False and"),
         ("dims merge across a gap", "softmax", "stride == walk[-2] * walk[-1]", "stride >= walk[-2] * walk[-1]"),
         ("32-bit offsets past 2^31", "rank_64", "stride for size, stride in dims)", "0 for size, stride in dims)"),
         ("plans ignore strides", "cached", "tensor.shape, tensor.stride(), ", "tensor.shape, "),
@@ -53,7 +53,7 @@ FAULTS = {
         ("exact runs despite scales", "upsample", " and ratio * run == 1", ""),
         ("a slice ignores its phase", "slice", "offset == phase", "offset == 0"),
         ("a slice fills the hops that it skips", "slice", " & (window * skip == hop - first)", ""),
-        ("a tile that keeps to one row is not padded", "one_row", "hops = _cdiv(hops, tile[0]) * tile[0]", "pass"),
+        ("a tile that keeps to one row is not padded", "one_row", "hops = _cdiv(hops, tile_hops) * tile_hops", "pass"),
         ("the result is not flipped with its gradient", "slice", "_flip(out_walks)", "out_walks"),
         ("a tap too few", "unfold", "leap - 1 + _cdiv(size, step)", "leap - 2 + _cdiv(size, step)"),
         ("the last of a few windows is missed", "few", "leap + 1 - windows if FEW", "leap + 2 - windows if FEW"),
