@@ -73,7 +73,7 @@ def path_of(kernel, args, kwargs):
     name = kernel.fn.__name__.lstrip("_")
     choices = {
         "backward": given.get("grad_walks") is not None or given.get("FORWARD") is False,
-        "chunked": name == "softmax_resident" and given["CHUNKS"] > 1 == given["INNER"],
+        "chunked": name == "softmax_resident" and given["CHUNKS"] > 1,
         "strided": "softmax_" in name and given.get("INNER", 1) > 1,
         "parts": given.get("vec_walks", ()) is None,
         "flat": name == "upsample" and given.get("ROWS") == 1,
@@ -517,7 +517,8 @@ def sliced(sizes, dim, start, step, make=Case):
 SOFTMAX_PATHS = [  # shape, dim, dtype; real thresholds from both sides, and several programs each
     ("resident", [300, 8], 1, float32), ("resident", [2, 16384], 1, float32),
     ("resident", [2, 32768], 1, float16), ("resident chunked", [40, 33], 1, float16),
-    ("resident strided", [2, 19, 70], 1, float32), ("resident strided", [512, 40], 0, bfloat16),
+    ("resident strided", [2, 19, 70], 1, float32),
+    ("resident chunked strided", [512, 40], 0, bfloat16),
     ("split", [2, 16392], 1, float32), ("split", [2, 32776], 1, float64),
     ("split peel", [8, 2049], 1, bfloat16), ("split peel", [3, 8193], 1, float32),
     ("split strided", [2, 513, 40], 1, float16), ("split strided", [16385, 3], 0, float32),
@@ -531,7 +532,7 @@ PATHS = [
     ),
     ("softmax_twice write", Case("softmax", [[2, 17001]], {"dim": 1}, float16, special=(-inf,))),
     ("softmax_resident strided", transposed("softmax", [[40, 24]], {"dim": 1})),
-    ("softmax_resident strided", transposed("softmax", [[150, 40]], {"dim": 0}, float16)),
+    ("softmax_resident chunked strided", transposed("softmax", [[150, 40]], {"dim": 0}, float16)),
     ("softmax_split strided", transposed("softmax", [[33, 600]], {"dim": 1})),
     ("softmax_split peel", Case("softmax", [[3, 9001]], {"dim": 1}, special=(-inf,), shift=-1e7)),
     ("addmv", Case("addmv", [[70], [70, 600], [600]], {"beta": 0.1, "alpha": 0.1}, float64)),

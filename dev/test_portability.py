@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from test_gemskit import DEVICE, INTERPRETED, OPS, PATHS, cases, check, for_all
+from test_gemskit import DEVICE, INTERPRETED, OPS, PATHS, cases, check, for_all, unfold
 
 VENDORS = ["kunlunxin", "spacemit"]
 modern = pytest.mark.skipif(triton.__version__.startswith("3.0"), reason="needs Triton 3.6")
@@ -226,3 +226,13 @@ def test_properties_hold_in_a_misbehaving_interpreter(vendor, op):
         for _, case in PATHS:
             if case.op == op and case.dtype == torch.float32:
                 check(case, vendor)
+
+
+@interpreted
+@modern
+@pytest.mark.parametrize("file", ["nvidia", *VENDORS])
+def test_one_long_window_is_not_searched_tap_by_tap(file):
+    load = Builder.create_masked_load
+    with mock.patch.object(Builder, "create_masked_load", autospec=True, side_effect=load) as loads:
+        check(unfold([1024], 0, 1024, 1), file)
+    assert 0 < loads.call_count <= 32  # each loads a tile of at least 32 results

@@ -104,7 +104,7 @@ def test_compile_with_out_and_dtype(paths):
 
 @each_op
 @pytest.mark.parametrize("strict", [False, True])
-def test_export(ours, theirs, strict):
+def test_export(ours, theirs, strict, paths):
     class Module(torch.nn.Module):
         def forward(self, x):
             return ours(x)
@@ -115,6 +115,7 @@ def test_export(ours, theirs, strict):
     exported = torch.export.export(Module(), (matrix(),), dynamic_shapes=rows, strict=strict)
     x = matrix(rows=11 if rows else 5)
     assert_close(exported.module()(x), theirs(x))
+    assert bool(paths) == strict
 
 
 def test_registered_schemas_never_change():
@@ -134,12 +135,13 @@ def test_registered_schemas_never_change():
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_opcheck(name):
+def test_opcheck(name, paths):
     op, recorded = gemskit._OPS[name], []
     with mock.patch.object(op, "call", lambda *args: recorded.extend(op.check(*args))):
         CALLS[name][0](matrix())
     args = [x.clone().requires_grad_() if torch.is_tensor(x) else x for x in recorded]
     assert set(torch.library.opcheck(op.registered, args).values()) == {"SUCCESS"}
+    assert paths
 
 
 @each_op
@@ -196,9 +198,10 @@ if not hasattr(torch.jit, "trace"):
 @each_op
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 @pytest.mark.filterwarnings("ignore")
-def test_transform(ours, theirs, transform):
+def test_transform(ours, theirs, transform, paths):
     x = matrix()
     assert_close(transform(ours, x), transform(theirs, x))
+    assert paths or transform not in map(TRANSFORMS.get, ("make_fx", "parameter", "inference mode"))
 
 
 def test_dtypes_that_no_kernel_takes_go_to_aten(paths):
