@@ -30,20 +30,22 @@ class Workload:
     end: int = 0
     size: int = 0
     step: int = 1
+    group: str = "tuned"  # each group has means of its own
     extra: bool = False  # reported, but left out of the means
 
     def inputs(self, device: str) -> tuple[Tensor, ...]:
         dtype, forward = getattr(torch, self.dtype), torch.empty(self.shape, device="meta")
 
         def random(shape: Sequence[int], layout: str = self.layout, dtype: Any = dtype) -> Tensor:
-            return _laid_out(torch.randn(shape, dtype=dtype, device=device), layout)
+            return _random(shape, layout, dtype, device)
 
         match self.op:
-            case "softmax_backward":
+            case "softmax_backward" | "log_softmax_backward":
                 wide = torch.float32 if self.half_to_float else dtype
-                return random(self.shape, dtype=wide), random(self.shape).softmax(self.dim, wide)
+                dy = random(self.shape, dtype=wide)
+                return dy, _forward_result(random(dy.shape, "dense", wide), self.dim, self.op)
             case "addmv":
-                bias, vec = (random([size], "contiguous") for size in self.shape)
+                bias, vec = (random([size], "dense") for size in self.shape)
                 return bias, random(self.shape), vec
             case "upsample_nearest1d_backward":
                 return (random([*self.shape[:2], self.output_size]),)
@@ -63,7 +65,7 @@ class Workload:
             "upsample_nearest1d_backward": ([self.output_size], self.shape),
             "slice_backward": (self.shape, self.dim, self.start, self.end, self.step),
             "unfold_backward": (self.shape, self.dim, self.size, self.step),
-        }[self.op]
+        }[self.op.removeprefix("log_")]
 
     def bind(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         options = self.options()
@@ -75,13 +77,15 @@ class Workload:
     def aten(self) -> Callable[..., Tensor]:
         """Through torch's own bindings where it has them, which cost less host time."""
         dim, options = self.dim, self.options()
-        if self.op == "softmax":
-            wide = torch.float32 if self.half_to_float else None
-            return lambda x: torch.softmax(x, dim, dtype=wide)
-        if self.op == "softmax_backward" and self.half_to_float:
-            return lambda g, y: torch._softmax_backward_data(g, y, dim, y.dtype).to(options[1])
+        if self.op.endswith("softmax"):
+            forward, wide = getattr(torch, self.op), torch.float32 if self.half_to_float else None
+            return lambda x: forward(x, dim, dtype=wide)
+        if self.op.endswith("softmax_backward"):
+            backward = getattr(torch, f"_{self.op}_data")
+            if self.half_to_float:
+                return lambda dy, y: backward(dy, y, dim, y.dtype).to(options[1])
+            return self.bind(backward)
         direct: dict[str, Callable[..., Tensor]] = {
-            "softmax_backward": torch._softmax_backward_data,
             "addmv": torch.addmv,
             "upsample_nearest1d": torch._C._nn.upsample_nearest1d,  # type: ignore[attr-defined]
         }
@@ -96,19 +100,30 @@ class Workload:
         return dataclasses.replace(self, dtype="float64", half_to_float=False).aten()(*wide)
 
 
-def _laid_out(tensor: Tensor, layout: str) -> Tensor:
+def _random(shape: Sequence[int], layout: str, dtype: torch.dtype, device: str) -> Tensor:
+    def dense(*sizes: int) -> Tensor:
+        return torch.randn(sizes, dtype=dtype, device=device)
+
     match layout:
-        case "contiguous":
-            return tensor
-        case "transposed":
-            return tensor.mT.contiguous().mT
-        case "dim1_innermost":
-            return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+        case "contiguous" | "dense":
+            return dense(*shape)
+        case "transposed" | "swapped":
+            return dense(*shape[:-2], shape[-1], shape[-2]).mT
+        case "dim1_innermost" | "channels_last":
+            return dense(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
         case "dims_1_2_swapped":
-            return tensor.transpose(1, 2).contiguous().transpose(1, 2)
-        case "drop_last_of_dim1":
-            return tensor[:, :-1]
+            return dense(shape[0], shape[2], shape[1], *shape[3:]).transpose(1, 2)
+        case "cropped":
+            return dense(*shape[:-1], shape[-1] + 1)[..., 1:]
+        case "drop_last_of_dim1":  # here alone, `shape` is the size before the cut
+            return dense(*shape)[:, :-1]
     raise ValueError(f"unknown layout {layout!r}")
+
+
+def _forward_result(x: Tensor, dim: int, op: str) -> Tensor:
+    """Softmax or its log, in place. aten's own can take a second on a long strided axis."""
+    total = x.exp().sum(dim, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+    return x.sub_(total.log()) if op.startswith("log") else x.exp_().div_(total)
 
 
 def load() -> list[Workload]:

@@ -1,0 +1,52 @@
+"""The benchmark's random calls are seeded, valid, and spread as dev/draw.py says."""
+
+import collections
+
+import draw
+import pytest
+import torch
+import workloads
+
+
+def test_a_seed_fixes_the_calls_whatever_else_is_drawn():
+    calls = draw.calls(1, 30, 10)
+    assert draw.calls(1, 20) == calls[:20]
+    assert draw.calls(1, 0, 10) == calls[30:]
+    assert draw.calls(2, 30, 10) != calls
+
+
+def test_aten_takes_each_call_and_its_largest_tensor_is_in_range():
+    for call in draw.calls(0, 100, 20):
+        inputs = call.inputs("meta")
+        largest = max(tensor.nbytes for tensor in (*inputs, call.aten()(*inputs)))
+        assert draw.BYTES[0] <= largest <= draw.BYTES[1], call
+
+
+def test_choices_keep_their_odds():
+    calls = draw.calls(0, 4000)
+    for field, weights in [("op", draw.OPS), ("dtype", draw.DTYPES), ("layout", draw.LAYOUTS)]:
+        counts = collections.Counter(getattr(call, field) for call in calls)
+        for choice, weight in weights.items():
+            expected = weight / sum(weights.values())
+            assert counts[choice] / len(calls) == pytest.approx(expected, abs=0.025), choice
+    last = [call.shape[2] for call in calls if call.op == "softmax" and len(call.shape) == 3]
+    softmaxes = sum(call.op == "softmax" for call in calls)
+    assert len(last) / softmaxes == pytest.approx(draw.AXIS_IS_LAST, abs=0.05)
+    assert sum(length % 8 == 0 for length in last) / len(last) == pytest.approx(9 / 16, abs=0.06)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("layout", "strides", "offset"),
+    [
+        ("dense", (60, 20, 5, 1), 0),
+        ("swapped", (60, 20, 1, 4), 0),
+        ("channels_last", (60, 1, 15, 3), 0),
+        ("cropped", (72, 24, 6, 1), 1),
+    ],
+)
+def test_a_layout_is_the_gradients_alone(layout, strides, offset, device):
+    call = workloads.Workload("log_softmax_backward", "", "float16", [2, 3, 4, 5], layout, dim=2)
+    dy, y = call.inputs(device)
+    assert (dy.shape, dy.stride(), dy.storage_offset()) == (y.shape, strides, offset)
+    assert y.is_contiguous() and y.dtype == torch.float16
