@@ -1,11 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """gemskit's Triton kernels for Kunlunxin. gemskit.py says what each planner is given.
 
-This file has never run on a Kunlunxin chip or been through its compiler. If you have one,
-`python -m gemskit` checks it against aten.
+This file has never run on a Kunlunxin chip. If you have one, `python -m gemskit` checks it against
+aten.
 
-It keeps to the language of Triton 3.0, and to these rules, which come from the vendor's own kernels
-and compiler:
+A short shared top is followed by one section for each op. A section needs only the top, so delete
+those that you do not want: their ops go to aten. In each, a planner named as the op looks at shapes
+once and returns the `launch(out, *inputs)` that serves every call like it.
+
+The file keeps to the language of Triton 3.0, and to these rules, which come from the vendor's own
+kernels and compiler:
 
 - Tiles are 1-D: a scalar base plus a unit-stride range, walked upward. Only that becomes a block
   transfer, so other layouts are made contiguous first.
@@ -18,8 +22,10 @@ and compiler:
 - A program takes a whole cluster, of which a P800 has 12, so each is given a long run of work.
 """
 
-from collections.abc import Callable
-from typing import Any
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -28,181 +34,279 @@ from torch import Tensor
 
 DTYPES = {torch.float16, torch.bfloat16, torch.float32}  # float64 would be computed as float32
 
-_View = Any  # gemskit._View
 _Launcher = Callable[..., None]
+_Int: TypeAlias = tl.int64
+_Float: TypeAlias = tl.float32
 
+_CLUSTERS = 12
+_CORES = 64  # in a cluster; they divide a tile's lanes among them
 _BLOCK = 1024  # lanes in a tile, at most
 _WORK = 16384  # elements for one program, at least
-_PROGRAMS = 12 * 16  # at most; several to a cluster, so that they finish together
+_PROGRAMS = 16 * _CLUSTERS  # at most; several to a cluster, so that they finish together
 
 
-def _share(items: int, elements: int) -> tuple[tuple[int], int]:
-    """A grid for `items` rows or tiles of `elements` each, and how many a program takes."""
-    share = max(triton.cdiv(_WORK, elements), triton.cdiv(items, _PROGRAMS))
-    return (triton.cdiv(items, share),), share
+def _kernel(function: Callable) -> Any:
+    """triton.jit, except that the value of an _Int never causes another compile."""
+    parameters = inspect.signature(function).parameters.values()
+    integers = [parameter.name for parameter in parameters if parameter.annotation is _Int]
+    return triton.jit(function, do_not_specialize=integers)
+
+
+def _bind(kernel: Any, programs: int, **named: float) -> _Launcher:
+    """Bind all but a kernel's pointers. Inputs that are not contiguous are copied at launch."""
+
+    def launch(out: Tensor, *inputs: Tensor) -> None:
+        kernel[(programs,)](out, *(tensor.contiguous() for tensor in inputs), **named)
+
+    return launch
+
+
+def _bind_flat(kernel: Any, numel: int, **named: float) -> _Launcher:
+    """Bind a kernel whose programs each write `share` of a flat result's `numel` elements."""
+    share = _BLOCK * _share(triton.cdiv(numel, _BLOCK), _BLOCK)
+    return _bind(kernel, triton.cdiv(numel, share), numel=numel, share=share, BLOCK=_BLOCK, **named)
+
+
+def _share(items: int, elements: int) -> int:
+    """How many of `items` rows or tiles, of `elements` each, one program takes."""
+    return max(triton.cdiv(_WORK, elements), triton.cdiv(items, _PROGRAMS))
 
 
 def _lanes(size: int) -> int:
-    return max(64, min(triton.next_power_of_2(size), _BLOCK))  # one for each core, at least
+    """The tile that holds `size` elements, from one lane for each core up to _BLOCK."""
+    return max(_CORES, min(triton.next_power_of_2(size), _BLOCK))
+
+
+def _around(shape: Sequence[int], dim: int) -> tuple[int, int, int]:
+    """A shape as (outer, dim's size, inner): (2, 3, 4, 5, 6) around dim 2 is (6, 4, 30)."""
+    return math.prod(shape[:dim]), math.prod(shape[dim : dim + 1]), math.prod(shape[dim + 1 :])
 
 
 @triton.jit
 def _my_run(items, share):
+    """This program's `share` of range(items), as (first, stop)."""
     first = tl.program_id(0).to(tl.int64) * share
     return first, tl.minimum(first + share, items)
 
 
 @triton.jit
-def _read(base, count, fill, BLOCK: tl.constexpr):
-    """The `count` elements from `base` on as float32, and then `fill`."""
-    lanes = tl.arange(0, BLOCK)
-    return tl.where(lanes < count, tl.load(base + lanes, lanes < count).to(tl.float32), fill)
+def _flat_indices(first, numel, BLOCK: tl.constexpr):
+    """BLOCK indices from `first` on. Those past the end repeat the last, so gathers stay inside."""
+    return tl.minimum(first + tl.arange(0, BLOCK).to(tl.int64), numel - 1)
 
 
 @triton.jit
-def _write(base, values, count, BLOCK: tl.constexpr):
+def _read(pointer, count, fill, BLOCK: tl.constexpr):
+    """A float32 tile: the `count` elements from `pointer` on, and `fill` in any lanes left over."""
     lanes = tl.arange(0, BLOCK)
-    tl.store(base + lanes, values, lanes < count)
-
-
-# ---- softmax and its backward --------------------------------------------------------------------
+    return tl.where(lanes < count, tl.load(pointer + lanes, lanes < count).to(tl.float32), fill)
 
 
 @triton.jit
-def _softmax(out, x, rows, length, share, BLOCK: tl.constexpr):
-    """One program takes a run of rows, and reads each twice: for its totals, then to write it."""
+def _write(pointer, values, count, BLOCK: tl.constexpr):
+    """Store a tile from `pointer` on, but no more than `count` elements."""
+    lanes = tl.arange(0, BLOCK)
+    tl.store(pointer + lanes, values, lanes < count)
+
+
+@_kernel
+def _gemskit_trial(x_ptr, numel: _Int, BLOCK: tl.constexpr):
+    """x = x + 1"""
+    _write(x_ptr, _read(x_ptr, numel, 0.0, BLOCK) + 1, numel, BLOCK)
+
+
+def trial(x: Tensor) -> None:
+    """Launch one small kernel on 64 float32 values. Raises if the device cannot run this file."""
+    _gemskit_trial[(1,)](x, numel=64, BLOCK=64)
+
+
+# ---- softmax -------------------------------------------------------------------------------------
+# Tensors are (rows, length). A program takes `share` rows, and reads each twice in tiles of BLOCK:
+# once for its totals and once to write it.
+
+
+@_kernel
+def _gemskit_softmax(
+    y_ptr, x_ptr, rows: _Int, length: _Int, share: _Int, LOG: tl.constexpr, BLOCK: tl.constexpr
+):
+    """y = exp(x - top) / total, or if LOG y = (x - top) - log(total),
+    where top = max(x) and total = sum(exp(x - top)).
+
+    Each lane keeps a top and a total of its own, and rescales the total when its top rises.
+    """
     first, stop = _my_run(rows, share)
     for row in range(first, stop):
-        top = tl.full((BLOCK,), -float("inf"), tl.float32)
-        total = tl.zeros((BLOCK,), tl.float32)
-        for start in range(row * length, row * length + length, BLOCK):
-            values = _read(x + start, row * length + length - start, -float("inf"), BLOCK)
-            peak = tl.maximum(top, values)
-            shift = tl.where(peak == -float("inf"), 0.0, peak)  # -inf minus -inf is NaN
-            total = total * tl.exp(top - shift) + tl.exp(values - shift)
-            top = peak
-        row_top = tl.max(top, 0)
-        scale = 1 / tl.sum(total * tl.exp(top - row_top), 0)
-        for start in range(row * length, row * length + length, BLOCK):
-            count = row * length + length - start
-            values = _read(x + start, count, -float("inf"), BLOCK)
-            _write(out + start, tl.exp(values - row_top) * scale, count, BLOCK)
+        end = (row + 1) * length
+        tops = tl.full((BLOCK,), -float("inf"), tl.float32)
+        totals = tl.zeros((BLOCK,), tl.float32)
+        for at in range(row * length, end, BLOCK):
+            x = _read(x_ptr + at, end - at, -float("inf"), BLOCK)
+            risen = tl.maximum(tops, x)
+            shift = tl.where(risen == -float("inf"), 0.0, risen)  # -inf minus -inf is NaN
+            totals = totals * tl.exp(tops - shift) + tl.exp(x - shift)
+            tops = risen
+        top = tl.max(tops, 0)
+        total = tl.sum(totals * tl.exp(tops - top), 0)
+        for at in range(row * length, end, BLOCK):
+            x = _read(x_ptr + at, end - at, -float("inf"), BLOCK)
+            if LOG:
+                y = (x - top) - tl.log(total)  # a large top would swallow the log if added to it
+            else:
+                y = tl.exp(x - top) * (1 / total)
+            _write(y_ptr + at, y, end - at, BLOCK)
 
 
-@triton.jit
-def _softmax_backward(out, grad, y, rows, length, share, BLOCK: tl.constexpr):
-    """As _softmax, with a dot product for the totals."""
+@_kernel
+def _gemskit_softmax_backward(
+    dx_ptr, dy_ptr, y_ptr, rows: _Int, length: _Int, share: _Int,
+    LOG: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """dx = y * (dy - total) with total = sum(dy * y),
+    or if LOG dx = dy - exp(y) * total with total = sum(dy).
+    """
     first, stop = _my_run(rows, share)
     for row in range(first, stop):
-        total = tl.zeros((BLOCK,), tl.float32)
-        for start in range(row * length, row * length + length, BLOCK):
-            count = row * length + length - start
-            total += _read(grad + start, count, 0.0, BLOCK) * _read(y + start, count, 0.0, BLOCK)
-        dot = tl.sum(total, 0)
-        for start in range(row * length, row * length + length, BLOCK):
-            count = row * length + length - start
-            centred = _read(grad + start, count, 0.0, BLOCK) - dot
-            _write(out + start, _read(y + start, count, 0.0, BLOCK) * centred, count, BLOCK)
+        end = (row + 1) * length
+        totals = tl.zeros((BLOCK,), tl.float32)
+        for at in range(row * length, end, BLOCK):
+            dy = _read(dy_ptr + at, end - at, 0.0, BLOCK)
+            if LOG:
+                totals += dy
+            else:
+                totals += dy * _read(y_ptr + at, end - at, 0.0, BLOCK)
+        total = tl.sum(totals, 0)
+        for at in range(row * length, end, BLOCK):
+            dy = _read(dy_ptr + at, end - at, 0.0, BLOCK)
+            y = _read(y_ptr + at, end - at, 0.0, BLOCK)
+            if LOG:
+                dx = dy - tl.exp(y) * total
+            else:
+                dx = y * (dy - total)
+            _write(dx_ptr + at, dx, end - at, BLOCK)
 
 
-def _along_rows(kernel: Any, sizes: tuple[int, int, int]) -> _Launcher:
-    """Launch with the softmax axis moved last, since only that axis can be reduced."""
-    outer, length, inner = sizes
-    grid, share = _share(outer * inner, length)
+def _along_rows(kernel: Any, shape: Sequence[int], dim: int, log: bool) -> _Launcher:
+    """Bind a softmax kernel. Only a last axis can be reduced, so any other is moved there."""
+    outer, length, inner = _around(shape, dim)
+    rows = outer * inner
+    share = _share(rows, length)
+    launch = _bind(
+        kernel, triton.cdiv(rows, share),
+        rows=rows, length=length, share=share, LOG=log, BLOCK=_lanes(length),
+    )  # fmt: skip
 
-    def launch(out: Tensor, *inputs: Tensor) -> None:
-        rows = [x.reshape(sizes).transpose(1, 2).contiguous() for x in inputs]
-        result = out if inner == 1 else out.new_empty(outer, inner, length)
-        kernel[grid](result, *rows, outer * inner, length, share, BLOCK=_lanes(length))
-        if inner > 1:
-            out.view(sizes).copy_(result.transpose(1, 2))
+    def launch_moved(out: Tensor, *inputs: Tensor) -> None:
+        moved = out.new_empty(out.movedim(dim, -1).shape)
+        launch(moved, *(tensor.movedim(dim, -1) for tensor in inputs))
+        out.copy_(moved.movedim(-1, dim))
 
-    return launch
+    return launch if inner == 1 else launch_moved
 
 
-def softmax(x: _View) -> _Launcher:
-    return _along_rows(_softmax, x.sizes)
+def softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
+    return _along_rows(_gemskit_softmax, x.shape, dim, log=False)
 
 
-def softmax_backward(grad: _View, y: _View) -> _Launcher:
-    return _along_rows(_softmax_backward, y.sizes)
+def log_softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
+    return _along_rows(_gemskit_softmax, x.shape, dim, log=True)
+
+
+def softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
+    return _along_rows(_gemskit_softmax_backward, y.shape, dim, log=False)
+
+
+def log_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
+    return _along_rows(_gemskit_softmax_backward, y.shape, dim, log=True)
 
 
 # ---- addmv ---------------------------------------------------------------------------------------
+# mat is (rows, cols), and a program writes ROWS elements of y. BIAS is off when beta is 0, so that
+# a NaN in bias does not reach y.
 
 
-@triton.jit
-def _addmv(
-    out, bias, mat, vec, beta, alpha, rows, cols,
-    ROWS: tl.constexpr, COLS: tl.constexpr, BY_COLUMN: tl.constexpr, BIAS: tl.constexpr,
+@_kernel
+def _gemskit_addmv_by_rows(
+    y_ptr, bias_ptr, mat_ptr, vec_ptr, rows: _Int, cols: _Int, beta: _Float, alpha: _Float,
+    BIAS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """One program writes ROWS results: it adds up scaled columns, or takes each row's dot."""
+    """y[row] = beta * bias[row] + alpha * sum(mat[row, :] * vec), for a mat stored row by row.
+
+    Each row's dot product is summed in tiles of COLS and then put in that row's lane.
+    """
     first, stop = _my_run(rows, ROWS)
-    result = tl.zeros((ROWS,), tl.float32)
-    if BY_COLUMN:
-        column = mat + first
-        for col in range(cols):
-            result += _read(column, stop - first, 0.0, ROWS) * tl.load(vec + col).to(tl.float32)
-            column += rows
-    else:
-        for row in range(first, stop):
-            total = tl.zeros((COLS,), tl.float32)
-            for start in range(0, cols, COLS):
-                terms = _read(mat + row * cols + start, cols - start, 0.0, COLS)
-                total += terms * _read(vec + start, cols - start, 0.0, COLS)
-            result = tl.where(tl.arange(0, ROWS) == row - first, tl.sum(total, 0), result)
-    result *= alpha
+    dots = tl.zeros((ROWS,), tl.float32)
+    for row in range(first, stop):
+        totals = tl.zeros((COLS,), tl.float32)
+        for col in range(0, cols, COLS):
+            mat = _read(mat_ptr + row * cols + col, cols - col, 0.0, COLS)
+            totals += mat * _read(vec_ptr + col, cols - col, 0.0, COLS)
+        dots = tl.where(tl.arange(0, ROWS) == row - first, tl.sum(totals, 0), dots)
+    y = alpha * dots
     if BIAS:
-        result += beta * _read(bias + first, stop - first, 0.0, ROWS)
-    _write(out + first, result, stop - first, ROWS)
+        y += beta * _read(bias_ptr + first, stop - first, 0.0, ROWS)
+    _write(y_ptr + first, y, stop - first, ROWS)
 
 
-def addmv(bias: _View, mat: _View, vec: _View, beta: float, alpha: float) -> _Launcher:
-    rows, cols = mat.sizes
-    by_column = rows >= 64 and (cols < 64 or mat.walks[0] == (1,))
-    height, width = (_lanes(rows // 12), 64) if by_column else (64, _lanes(cols))
+@_kernel
+def _gemskit_addmv_by_columns(
+    y_ptr, bias_ptr, mat_ptr, vec_ptr, rows: _Int, cols: _Int, beta: _Float, alpha: _Float,
+    BIAS: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """y = beta * bias + alpha * sum(mat[:, col] * vec[col]), for a mat stored column by column."""
+    first, stop = _my_run(rows, ROWS)
+    dots = tl.zeros((ROWS,), tl.float32)
+    for col in range(cols):
+        mat = _read(mat_ptr + col * rows + first, stop - first, 0.0, ROWS)
+        dots += mat * tl.load(vec_ptr + col).to(tl.float32)
+    y = alpha * dots
+    if BIAS:
+        y += beta * _read(bias_ptr + first, stop - first, 0.0, ROWS)
+    _write(y_ptr + first, y, stop - first, ROWS)
 
-    def launch(out: Tensor, bias: Tensor, mat: Tensor, vec: Tensor) -> None:
-        _addmv[(triton.cdiv(rows, height),)](
-            out, bias.contiguous() if beta else out, (mat.T if by_column else mat).contiguous(),
-            vec.contiguous(), beta, alpha, rows, cols,
-            ROWS=height, COLS=width, BY_COLUMN=by_column, BIAS=beta != 0,
-        )  # fmt: skip
 
-    return launch
+def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> _Launcher:
+    rows, cols = mat.shape
+    named = {"rows": rows, "cols": cols, "beta": beta, "alpha": alpha, "BIAS": beta != 0}
+    # Go along a side that has a lane for each core, and if both do, the way that mat is stored.
+    if rows < _CORES or (cols >= _CORES and mat.stride(0) != 1):
+        programs = triton.cdiv(rows, _CORES)
+        return _bind(_gemskit_addmv_by_rows, programs, **named, ROWS=_CORES, COLS=_lanes(cols))
+    height = _lanes(rows // _CLUSTERS)
+    launch = _bind(_gemskit_addmv_by_columns, triton.cdiv(rows, height), **named, ROWS=height)
+    return lambda y, bias, mat, vec: launch(y, bias, mat.T, vec)
 
 
-# ---- upsample_nearest1d and its backward ---------------------------------------------------------
-
-
-def _flat(kernel: Any, *args: float, **flags: bool) -> _Launcher:
-    """Launch over the result as one flat array, with its size and a program's share first."""
-
-    def launch(out: Tensor, x: Tensor) -> None:
-        grid, share = _share(triton.cdiv(out.numel(), _BLOCK), _BLOCK)
-        kernel[grid](out, x.contiguous(), out.numel(), share * _BLOCK, *args, BLOCK=_BLOCK, **flags)
-
-    return launch
+# ---- upsample_nearest1d --------------------------------------------------------------------------
+# x is (rows, inputs) and y is (rows, outputs). With 3 inputs, 7 outputs and a ratio of 3 / 7:
+#
+#     o            0 1 2 3 4 5 6
+#     source(o)    0 0 0 1 1 2 2      so input 1 has the readers 3 and 4
 
 
 @triton.jit
 def _source(o, ratio, inputs):
+    """The input that output o reads. The product is rounded to float32, as in aten."""
     return tl.minimum((o.to(tl.float32) * ratio).to(tl.int64), inputs - 1)
 
 
-@triton.jit
-def _upsample(out, x, numel, share, inputs, outputs, ratio, BLOCK: tl.constexpr):
-    """One program writes a run of the flat result, each element from its source."""
+@_kernel
+def _gemskit_upsample_nearest1d(
+    y_ptr, x_ptr, numel: _Int, share: _Int, inputs: _Int, outputs: _Int, ratio: _Float,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    """y[row, o] = x[row, source(o)]"""
     first, stop = _my_run(numel, share)
-    for start in range(first, stop, BLOCK):
-        flat = tl.minimum(start + tl.arange(0, BLOCK).to(tl.int64), numel - 1)
-        values = tl.load(x + flat // outputs * inputs + _source(flat % outputs, ratio, inputs))
-        _write(out + start, values, stop - start, BLOCK)
+    for at in range(first, stop, BLOCK):
+        flat = _flat_indices(at, numel, BLOCK)
+        row, o = flat // outputs, flat % outputs
+        y = tl.load(x_ptr + row * inputs + _source(o, ratio, inputs))
+        _write(y_ptr + at, y, stop - at, BLOCK)
 
 
 @triton.jit
 def _readers_before(i, ratio, inputs, outputs, bits):
-    """How many outputs read an input before i, found by bisection on the forward's own rule."""
+    """How many outputs read an input before i. Dividing by the ratio would round differently from
+    _source, so this searches with _source itself, one of the count's `bits` at a time."""
     count = tl.zeros_like(i)
     for bit in range(bits):
         more = tl.minimum(count + (tl.full((), 1, tl.int64) << (bits - 1 - bit)), outputs)
@@ -210,60 +314,123 @@ def _readers_before(i, ratio, inputs, outputs, bits):
     return count
 
 
-@triton.jit
-def _upsample_backward(out, grad, numel, share, inputs, outputs, ratio, bits, BLOCK: tl.constexpr):
-    """One program writes a run of the flat result, each element the sum over its readers."""
-    first, stop = _my_run(numel, share)
-    for start in range(first, stop, BLOCK):
-        flat = tl.minimum(start + tl.arange(0, BLOCK).to(tl.int64), numel - 1)
-        low = _readers_before(flat % inputs, ratio, inputs, outputs, bits)
-        count = _readers_before(flat % inputs + 1, ratio, inputs, outputs, bits) - low
-        total = tl.zeros((BLOCK,), tl.float32)
-        for tap in range(tl.max(count, 0)):
-            values = tl.load(grad + flat // inputs * outputs + tl.minimum(low + tap, outputs - 1))
-            total += tl.where(count > tap, values.to(tl.float32), 0.0)
-        _write(out + start, total, stop - start, BLOCK)
-
-
-def upsample_nearest1d(x: _View, outputs: int, ratio: float) -> _Launcher:
-    return _flat(_upsample, x.sizes[1], outputs, ratio)
-
-
-def upsample_nearest1d_backward(grad: _View, inputs: int, ratio: float) -> _Launcher:
-    outputs = grad.sizes[1]
-    return _flat(_upsample_backward, inputs, outputs, ratio, outputs.bit_length())
-
-
-# ---- slice_backward and unfold_backward ----------------------------------------------------------
-
-
-@triton.jit
-def _unfold_backward(
-    out, grad, numel, share, windows, inner, size, length, begin, step,
-    OVERLAP: tl.constexpr, BLOCK: tl.constexpr,
+@_kernel
+def _gemskit_upsample_nearest1d_backward(
+    dx_ptr, dy_ptr, numel: _Int, share: _Int, inputs: _Int, outputs: _Int, bits: _Int,
+    ratio: _Float, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program writes a run of the flat result, each element from the windows that cover it."""
+    """dx[row, i] = sum(dy[row, o]) over the readers of i: the run of o with source(o) = i."""
     first, stop = _my_run(numel, share)
-    for start in range(first, stop, BLOCK):
-        flat = tl.minimum(start + tl.arange(0, BLOCK).to(tl.int64), numel - 1)
-        position = flat // inner % length - begin
-        reached = tl.maximum(position, 0)
-        window = tl.minimum(reached // step, windows - 1)  # the last one that starts by here
-        line = grad + (flat // inner // length * windows * inner + flat % inner) * size
-        if OVERLAP:
-            result = tl.zeros((BLOCK,), tl.float32)
-            for tap in range(tl.minimum(tl.cdiv(size, step), windows)):
-                earlier = tl.maximum(window - tap, 0)
-                k = reached - earlier * step
-                values = tl.load(line + earlier * inner * size + tl.minimum(k, size - 1))
-                result += tl.where((window + 1 > tap) & (k < size), values.to(tl.float32), 0.0)
-        else:  # a copy, which keeps every bit
-            k = reached - window * step
-            values = tl.load(line + window * inner * size + tl.minimum(k, size - 1))
-            result = tl.where((position == reached) & (k < size), values, tl.zeros_like(values))
-        _write(out + start, result, stop - start, BLOCK)
+    for at in range(first, stop, BLOCK):
+        flat = _flat_indices(at, numel, BLOCK)
+        row, i = flat // inputs, flat % inputs
+        first_reader = _readers_before(i, ratio, inputs, outputs, bits)
+        readers = _readers_before(i + 1, ratio, inputs, outputs, bits) - first_reader
+        dx = tl.zeros((BLOCK,), tl.float32)
+        for reader in range(tl.max(readers, 0)):
+            o = tl.minimum(first_reader + reader, outputs - 1)
+            dy = tl.load(dy_ptr + row * outputs + o).to(tl.float32)
+            dx += tl.where(readers > reader, dy, 0.0)
+        _write(dx_ptr + at, dx, stop - at, BLOCK)
 
 
-def unfold_backward(grad: _View, length: int, start: int, step: int) -> _Launcher:
-    _, windows, inner, size = grad.sizes
-    return _flat(_unfold_backward, windows, inner, size, length, start, step, OVERLAP=size > step)
+def upsample_nearest1d(x: Tensor, outputs: int, ratio: float) -> _Launcher:
+    rows, inputs, _ = _around(x.shape, 2)
+    return _bind_flat(
+        _gemskit_upsample_nearest1d, rows * outputs, inputs=inputs, outputs=outputs, ratio=ratio
+    )
+
+
+def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launcher:
+    rows, outputs, _ = _around(dy.shape, 2)
+    return _bind_flat(
+        _gemskit_upsample_nearest1d_backward, rows * inputs,
+        inputs=inputs, outputs=outputs, bits=outputs.bit_length(), ratio=ratio,
+    )  # fmt: skip
+
+
+# ---- slice_backward ------------------------------------------------------------------------------
+# dx is (outer, length, inner) and dy is (outer, taken, inner). For the slice 1:6:2 of 7:
+#
+#     p    0 1 2 3 4 5 6
+#     k    . 0 . 1 . 2 .
+
+
+@_kernel
+def _gemskit_slice_backward(
+    dx_ptr, dy_ptr, numel: _Int, share: _Int, length: _Int, inner: _Int, taken: _Int, start: _Int,
+    step: _Int, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """dx[o, p, i] = dy[o, k, i] where p = start + k * step, and 0 elsewhere."""
+    first, stop = _my_run(numel, share)
+    for at in range(first, stop, BLOCK):
+        flat = _flat_indices(at, numel, BLOCK)
+        o, p, i = flat // inner // length, flat // inner % length, flat % inner
+        k = tl.minimum(tl.maximum(p - start, 0) // step, taken - 1)
+        dy = tl.load(dy_ptr + (o * taken + k) * inner + i)
+        dx = tl.where(p == start + k * step, dy, tl.zeros_like(dy))
+        _write(dx_ptr + at, dx, stop - at, BLOCK)
+
+
+def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> _Launcher:
+    outer, taken, inner = _around(dy.shape, dim)
+    return _bind_flat(
+        _gemskit_slice_backward, outer * length * inner,
+        length=length, inner=inner, taken=taken, start=start, step=step,
+    )  # fmt: skip
+
+
+# ---- unfold_backward -----------------------------------------------------------------------------
+# dx is (outer, length, inner) and dy is (outer, windows, inner, size). Element k of window w lies
+# at p = w * step + k. With a size of 3 and a step of 2:
+#
+#     p             0 1 2 3 4 5
+#     k in w = 0    0 1 2 . . .
+#     k in w = 1    . . 0 1 2 .
+
+
+@_kernel
+def _gemskit_unfold_backward_disjoint(
+    dx_ptr, dy_ptr, numel: _Int, share: _Int, length: _Int, inner: _Int, windows: _Int, size: _Int,
+    step: _Int, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """dx[o, p, i] = dy[o, w, i, k] for the one window that covers p, and 0 if none does."""
+    first, stop = _my_run(numel, share)
+    for at in range(first, stop, BLOCK):
+        flat = _flat_indices(at, numel, BLOCK)
+        o, p, i = flat // inner // length, flat // inner % length, flat % inner
+        w = tl.minimum(p // step, windows - 1)
+        k = p - w * step
+        dy = tl.load(dy_ptr + ((o * windows + w) * inner + i) * size + tl.minimum(k, size - 1))
+        dx = tl.where(k < size, dy, tl.zeros_like(dy))
+        _write(dx_ptr + at, dx, stop - at, BLOCK)
+
+
+@_kernel
+def _gemskit_unfold_backward_overlapping(
+    dx_ptr, dy_ptr, numel: _Int, share: _Int, length: _Int, inner: _Int, windows: _Int, size: _Int,
+    step: _Int, depth: _Int, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """dx[o, p, i] = sum(dy[o, w, i, k]) over the windows that cover p, at most `depth` of them."""
+    first, stop = _my_run(numel, share)
+    for at in range(first, stop, BLOCK):
+        flat = _flat_indices(at, numel, BLOCK)
+        o, p, i = flat // inner // length, flat // inner % length, flat % inner
+        last = tl.minimum(p // step, windows - 1)  # the last window that starts by p
+        dx = tl.zeros((BLOCK,), tl.float32)
+        for back in range(depth):
+            w = tl.maximum(last - back, 0)
+            k = p - w * step
+            dy = tl.load(dy_ptr + ((o * windows + w) * inner + i) * size + tl.minimum(k, size - 1))
+            dx += tl.where((last + 1 > back) & (k < size), dy.to(tl.float32), 0.0)
+        _write(dx_ptr + at, dx, stop - at, BLOCK)
+
+
+def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
+    outer, windows, inner = _around(dy.shape[:-1], dim)
+    numel, size = outer * length * inner, dy.shape[-1]
+    named = {"length": length, "inner": inner, "windows": windows, "size": size, "step": step}
+    if size <= step:
+        return _bind_flat(_gemskit_unfold_backward_disjoint, numel, **named)
+    depth = min(triton.cdiv(size, step), windows)
+    return _bind_flat(_gemskit_unfold_backward_overlapping, numel, **named, depth=depth)

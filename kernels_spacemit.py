@@ -1,16 +1,22 @@
 # SPDX-License-Identifier: Apache-2.0
 """gemskit's Triton kernels for SpacemiT's RISC-V CPUs. gemskit.py says what each planner is given.
 
-This file has never run on a SpacemiT chip or been through its compiler. If you have one,
-`python -m gemskit` checks it against aten.
+This file has never run on a SpacemiT chip. If you have one, `python -m gemskit` checks it against
+aten.
 
-It keeps to these rules, which come from the vendor's compiler and tutorial:
+A short shared top is followed by one section for each op. A section needs only the top, so delete
+those that you do not want: their ops go to aten. In each, a planner named as the op looks at shapes
+once and returns the `launch(out, *inputs)` that serves every call like it.
+
+The file keeps to these rules, which come from the vendor's compiler and tutorial:
 
 - A handful of programs each loop over their share of the tiles. Dispatch is costly, and older
   runtimes silently drop grids over 512.
 - A tile holds 64 to 8,192 elements. More overflows a worker's 256 KB of local memory, and a
   reduction narrower than a vector picks up garbage.
 - Plain pointers, `index < n` masks and a scalar `other` lower to a fill and a block copy.
+- Any other load goes through _gather. Where a load is regular along one dim and gathered along the
+  other, the compiler silently drops the offset of the regular one.
 - `index >= 0` is assumed true, so an index that may be negative is clamped and the value selected.
 - No block pointers, atomics, `tl.gather`, `while` or libdevice: they do not lower.
 - Values widen to float32 as they are loaded, since float16 division and max would stay float16.
@@ -19,8 +25,9 @@ It keeps to these rules, which come from the vendor's compiler and tutorial:
 """
 
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
@@ -29,171 +36,296 @@ from torch import Tensor
 
 DTYPES = {torch.float16, torch.float32}  # bfloat16 aborts the compiler
 
-_View = Any  # gemskit._View
 _Launcher = Callable[..., None]
-_Size: TypeAlias = tl.int64
+_Int: TypeAlias = tl.int64
+_Float: TypeAlias = tl.float32
 
 _PROGRAMS = 8  # one for each of a K3's vector cores
 
 
+class _Tile(NamedTuple):
+    """What a program holds at once. At 16 KB in float32, several fit in its local memory."""
+
+    rows: int
+    cols: int
+
+
+_SQUARE = _Tile(rows=64, cols=64)
+_WIDE = _Tile(rows=4, cols=1024)
+
+
+def _tile_for(cols: int) -> _Tile:
+    """Long block copies are quicker, but not once three quarters of their lanes are masked."""
+    return _WIDE if cols > _WIDE.cols // 4 else _SQUARE
+
+
 def _kernel(function: Callable) -> Any:
-    """triton.jit, with no argument that is annotated as a _Size specialised."""
+    """triton.jit, except that the value of an _Int never causes another compile."""
     parameters = inspect.signature(function).parameters.values()
-    return triton.jit(
-        function, do_not_specialize=[p.name for p in parameters if p.annotation is _Size]
-    )
+    integers = [parameter.name for parameter in parameters if parameter.annotation is _Int]
+    return triton.jit(function, do_not_specialize=integers)
 
 
-def _launcher(kernel: Any, rows: int, cols: int, *args: float, **flags: bool) -> _Launcher:
-    """Launch over a (rows, cols) problem, on contiguous inputs."""
-    height, width = (64, 64) if cols <= 256 else (4, 1024)
+def _bind(kernel: Any, tile: _Tile, **named: float) -> _Launcher:
+    """Bind all but a kernel's pointers. Inputs that are not contiguous are copied at launch."""
 
     def launch(out: Tensor, *inputs: Tensor) -> None:
-        dense = [x.contiguous() for x in inputs]
-        kernel[(_PROGRAMS,)](out, *dense, rows, cols, *args, ROWS=height, COLS=width, **flags)
+        dense = [tensor.contiguous() for tensor in inputs]
+        kernel[(_PROGRAMS,)](out, *dense, **named, ROWS=tile.rows, COLS=tile.cols)
 
     return launch
+
+
+def _around(shape: Sequence[int], dim: int) -> tuple[int, int, int]:
+    """A shape as (outer, dim's size, inner): (2, 3, 4, 5, 6) around dim 2 is (6, 4, 30)."""
+    return math.prod(shape[:dim]), math.prod(shape[dim : dim + 1]), math.prod(shape[dim + 1 :])
 
 
 @triton.jit
 def _my_run(tiles):
+    """This program's share of range(tiles), as (first, stop)."""
     share = tl.cdiv(tiles, tl.num_programs(0))
-    return tl.program_id(0) * share, tl.minimum(tl.program_id(0) * share + share, tiles)
+    first = tl.program_id(0) * share
+    return first, tl.minimum(first + share, tiles)
 
 
 @triton.jit
-def _indices(tile, cols, ROWS: tl.constexpr, COLS: tl.constexpr):
+def _my_tiles(rows, cols, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """This program's share of the tiles that cover a (rows, cols) result, counted row by row."""
+    return _my_run(tl.cdiv(rows, ROWS) * tl.cdiv(cols, COLS))
+
+
+@triton.jit
+def _indices(tile, rows, cols, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """One of those tiles: its (ROWS, 1) rows, its (1, COLS) columns, and which lie inside."""
     across = tl.cdiv(cols, COLS)
-    row = tile // across * ROWS + tl.arange(0, ROWS)
-    return row[:, None], (tile % across * COLS + tl.arange(0, COLS))[None, :]
+    row = (tile // across * ROWS + tl.arange(0, ROWS))[:, None]
+    col = (tile % across * COLS + tl.arange(0, COLS))[None, :]
+    return row, col, (row < rows) & (col < cols)
 
 
-# ---- softmax and its backward --------------------------------------------------------------------
+@triton.jit
+def _gather(pointer, offsets, inside):
+    """Load each lane from its own offset. None is negative: the maximum is there to hide from the
+    compiler that the offsets are a row's plus a column's, or it would drop the row's."""
+    return tl.load(pointer + tl.maximum(offsets, 0), inside, 0.0)
 
 
 @_kernel
-def _softmax(
-    out, grad, x, rows: _Size, length: _Size, batches: _Size,
-    ROWS: tl.constexpr, COLS: tl.constexpr, STRIDED: tl.constexpr, FORWARD: tl.constexpr,
-):  # fmt: skip
-    """Each turn takes ROWS rows and reads them twice: for their totals, then to write them.
+def _gemskit_trial(x_ptr, BLOCK: tl.constexpr):
+    """x = x + 1"""
+    lanes = tl.arange(0, BLOCK)
+    tl.store(x_ptr + lanes, tl.load(x_ptr + lanes) + 1)
 
-    A batch is (rows, length), or (length, rows) if STRIDED. Backward, `x` is softmax's result.
+
+def trial(x: Tensor) -> None:
+    """Launch one small kernel on 64 float32 values. Raises if the device cannot run this file."""
+    _gemskit_trial[(1,)](x, BLOCK=64)
+
+
+# ---- softmax -------------------------------------------------------------------------------------
+# Tensors are (rows, length), or if STRIDED (batches, length, rows): a row is `length` elements that
+# share one softmax. A program takes bands of ROWS rows, and reads each band twice in tiles of COLS:
+# once for its totals and once to write it.
+
+
+@triton.jit
+def _band_tile(
+    band, first_col, rows, length, STRIDED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    """The offsets of a band's tile from `first_col` on, and which of them lie inside."""
+    bands = tl.cdiv(rows, ROWS)  # in one batch
+    row = (band % bands * ROWS + tl.arange(0, ROWS))[:, None]
+    col = (first_col + tl.arange(0, COLS).to(tl.int64))[None, :]
+    if STRIDED:
+        offsets = band // bands * length * rows + col * rows + row
+    else:
+        offsets = row * length + col
+    return offsets, (row < rows) & (col < length)
+
+
+@_kernel
+def _gemskit_softmax(
+    y_ptr, x_ptr, batches: _Int, rows: _Int, length: _Int,
+    LOG: tl.constexpr, STRIDED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """y = exp(x - top) / total, or if LOG y = (x - top) - log(total),
+    where top = max(x) and total = sum(exp(x - top)).
+
+    Each lane keeps a top and a total of its own, and rescales the total when its top rises.
     """
     first, stop = _my_run(batches * tl.cdiv(rows, ROWS))
-    for tile in range(first, stop):
-        batch, block = tile // tl.cdiv(rows, ROWS), tile % tl.cdiv(rows, ROWS)
-        row = block * ROWS + tl.arange(0, ROWS)[:, None]
-        lanes = tl.arange(0, COLS).to(tl.int64)[None, :]
-        if STRIDED:
-            offsets, stride = batch * rows * length + row + lanes * rows, rows
-        else:
-            offsets, stride = row * length + lanes, 1
-        top = tl.full((ROWS, COLS), -float("inf"), tl.float32)
-        total = tl.zeros((ROWS, COLS), tl.float32)
-        for start in range(0, length, COLS):
-            here, mask = offsets + start * stride, (row < rows) & (start + lanes < length)
-            if FORWARD:
-                values = tl.load(x + here, mask, -float("inf")).to(tl.float32)
-                peak = tl.maximum(top, values)
-                shift = tl.where(peak == -float("inf"), 0.0, peak)  # -inf minus -inf is NaN
-                total = total * tl.exp(top - shift) + tl.exp(values - shift)
-                top = peak
+    for band in range(first, stop):
+        tops = tl.full((ROWS, COLS), -float("inf"), tl.float32)
+        totals = tl.zeros((ROWS, COLS), tl.float32)
+        for col in range(0, length, COLS):
+            at, inside = _band_tile(band, col, rows, length, STRIDED, ROWS, COLS)
+            x = tl.load(x_ptr + at, inside, -float("inf")).to(tl.float32)
+            risen = tl.maximum(tops, x)
+            shift = tl.where(risen == -float("inf"), 0.0, risen)  # -inf minus -inf is NaN
+            totals = totals * tl.exp(tops - shift) + tl.exp(x - shift)
+            tops = risen
+        top = tl.max(tops, 1)[:, None]
+        total = tl.sum(totals * tl.exp(tops - top), 1)[:, None]
+        for col in range(0, length, COLS):
+            at, inside = _band_tile(band, col, rows, length, STRIDED, ROWS, COLS)
+            x = tl.load(x_ptr + at, inside, 0.0).to(tl.float32)
+            if LOG:
+                y = (x - top) - tl.log(total)  # a large top would swallow the log if added to it
             else:
-                grads = tl.load(grad + here, mask, 0.0).to(tl.float32)
-                total += grads * tl.load(x + here, mask, 0.0).to(tl.float32)
-        if FORWARD:
-            row_top = tl.max(top, 1)[:, None]
-            total *= tl.exp(top - row_top)
-        row_total = tl.sum(total, 1)[:, None]
-        for start in range(0, length, COLS):
-            here, mask = offsets + start * stride, (row < rows) & (start + lanes < length)
-            values = tl.load(x + here, mask, 0.0).to(tl.float32)
-            if FORWARD:
-                result = tl.exp(values - row_top) * (1 / row_total)
+                y = tl.exp(x - top) * (1 / total)
+            tl.store(y_ptr + at, y, inside)
+
+
+@_kernel
+def _gemskit_softmax_backward(
+    dx_ptr, dy_ptr, y_ptr, batches: _Int, rows: _Int, length: _Int,
+    LOG: tl.constexpr, STRIDED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """dx = y * (dy - total) with total = sum(dy * y),
+    or if LOG dx = dy - exp(y) * total with total = sum(dy).
+    """
+    first, stop = _my_run(batches * tl.cdiv(rows, ROWS))
+    for band in range(first, stop):
+        totals = tl.zeros((ROWS, COLS), tl.float32)
+        for col in range(0, length, COLS):
+            at, inside = _band_tile(band, col, rows, length, STRIDED, ROWS, COLS)
+            dy = tl.load(dy_ptr + at, inside, 0.0).to(tl.float32)
+            if LOG:
+                totals += dy
             else:
-                result = values * (tl.load(grad + here, mask, 0.0).to(tl.float32) - row_total)
-            tl.store(out + here, result, mask)
+                totals += dy * tl.load(y_ptr + at, inside, 0.0).to(tl.float32)
+        total = tl.sum(totals, 1)[:, None]
+        for col in range(0, length, COLS):
+            at, inside = _band_tile(band, col, rows, length, STRIDED, ROWS, COLS)
+            dy = tl.load(dy_ptr + at, inside, 0.0).to(tl.float32)
+            y = tl.load(y_ptr + at, inside, 0.0).to(tl.float32)
+            if LOG:
+                dx = dy - tl.exp(y) * total
+            else:
+                dx = y * (dy - total)
+            tl.store(dx_ptr + at, dx, inside)
 
 
-def softmax(x: _View) -> _Launcher:
-    launch = softmax_backward(None, x)
+def _along_rows(kernel: Any, shape: Sequence[int], dim: int, log: bool) -> _Launcher:
+    outer, length, inner = _around(shape, dim)
+    batches, rows = (outer, inner) if inner > 1 else (1, outer)
+    return _bind(
+        kernel, _tile_for(length),
+        batches=batches, rows=rows, length=length, LOG=log, STRIDED=inner > 1,
+    )  # fmt: skip
 
-    def forward(out: Tensor, x: Tensor) -> None:
-        launch(out, *[x.contiguous()] * 2)  # the first stands in for `grad`, and is not read
 
-    return forward
+def softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
+    return _along_rows(_gemskit_softmax, x.shape, dim, log=False)
 
 
-def softmax_backward(grad: _View | None, y: _View) -> _Launcher:
-    outer, length, inner = y.sizes
-    rows, batches = (inner, outer) if inner > 1 else (outer, 1)
-    return _launcher(_softmax, rows, length, batches, STRIDED=inner > 1, FORWARD=grad is None)
+def log_softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
+    return _along_rows(_gemskit_softmax, x.shape, dim, log=True)
+
+
+def softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
+    return _along_rows(_gemskit_softmax_backward, y.shape, dim, log=False)
+
+
+def log_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
+    return _along_rows(_gemskit_softmax_backward, y.shape, dim, log=True)
 
 
 # ---- addmv ---------------------------------------------------------------------------------------
+# mat is (rows, cols), and a program takes bands of ROWS rows. BIAS is off when beta is 0, so that a
+# NaN in bias does not reach y.
+
+
+@triton.jit
+def _write_band(y_ptr, bias_ptr, dots, row, rows, beta, alpha, BIAS: tl.constexpr):
+    """y = beta * bias + alpha * dots"""
+    y = alpha * dots
+    if BIAS:
+        y += beta * tl.load(bias_ptr + row, row < rows, 0.0).to(tl.float32)
+    tl.store(y_ptr + row, y, row < rows)
 
 
 @_kernel
-def _addmv(
-    out, bias, mat, vec, rows: _Size, cols: _Size, beta, alpha,
-    ROWS: tl.constexpr, COLS: tl.constexpr, BY_COLUMN: tl.constexpr, BIAS: tl.constexpr,
+def _gemskit_addmv_by_rows(
+    y_ptr, bias_ptr, mat_ptr, vec_ptr, rows: _Int, cols: _Int, beta: _Float, alpha: _Float,
+    BIAS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """Each turn writes ROWS results, from a matrix that is row-major or stored BY_COLUMN."""
+    """y[row] = beta * bias[row] + alpha * sum(mat[row, :] * vec), for a mat stored row by row."""
     first, stop = _my_run(tl.cdiv(rows, ROWS))
-    for tile in range(first, stop):
-        row = tile * ROWS + tl.arange(0, ROWS).to(tl.int64)
-        total = tl.zeros((ROWS, COLS), tl.float32)
-        for start in range(0, cols, COLS):
-            col = start + tl.arange(0, COLS).to(tl.int64)[None, :]
-            offsets = row[:, None] + col * rows if BY_COLUMN else row[:, None] * cols + col
-            terms = tl.load(mat + offsets, (row[:, None] < rows) & (col < cols), 0.0)
-            total += terms.to(tl.float32) * tl.load(vec + col, col < cols, 0.0).to(tl.float32)
-        result = alpha * tl.sum(total, 1)
-        if BIAS:
-            result += beta * tl.load(bias + row, row < rows, 0.0).to(tl.float32)
-        tl.store(out + row, result, row < rows)
+    for band in range(first, stop):
+        row = band * ROWS + tl.arange(0, ROWS).to(tl.int64)
+        totals = tl.zeros((ROWS, COLS), tl.float32)
+        for first_col in range(0, cols, COLS):
+            col = first_col + tl.arange(0, COLS).to(tl.int64)[None, :]
+            inside = (row[:, None] < rows) & (col < cols)
+            mat = tl.load(mat_ptr + row[:, None] * cols + col, inside, 0.0).to(tl.float32)
+            totals += mat * tl.load(vec_ptr + col, col < cols, 0.0).to(tl.float32)
+        _write_band(y_ptr, bias_ptr, tl.sum(totals, 1), row, rows, beta, alpha, BIAS)
 
 
-def addmv(bias: _View, mat: _View, vec: _View, beta: float, alpha: float) -> _Launcher:
-    rows, cols = mat.sizes
-    by_column = mat.walks[0] == (1,)
+@_kernel
+def _gemskit_addmv_by_columns(
+    y_ptr, bias_ptr, mat_ptr, vec_ptr, rows: _Int, cols: _Int, beta: _Float, alpha: _Float,
+    BIAS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """y = beta * bias + alpha * sum(mat[:, col] * vec[col]), for a mat stored column by column.
 
-    def launch(out: Tensor, bias: Tensor, mat: Tensor, vec: Tensor) -> None:
-        _addmv[(_PROGRAMS,)](
-            out, bias.contiguous() if beta else out, (mat.T if by_column else mat).contiguous(),
-            vec.contiguous(), rows, cols, beta, alpha,
-            ROWS=64, COLS=64, BY_COLUMN=by_column, BIAS=beta != 0,
-        )  # fmt: skip
+    The tile is (COLS, ROWS), as mat lies in memory.
+    """
+    first, stop = _my_run(tl.cdiv(rows, ROWS))
+    for band in range(first, stop):
+        row = band * ROWS + tl.arange(0, ROWS).to(tl.int64)
+        totals = tl.zeros((COLS, ROWS), tl.float32)
+        for first_col in range(0, cols, COLS):
+            col = first_col + tl.arange(0, COLS).to(tl.int64)
+            inside = (col[:, None] < cols) & (row[None, :] < rows)
+            mat = tl.load(mat_ptr + col[:, None] * rows + row[None, :], inside, 0.0).to(tl.float32)
+            totals += mat * tl.load(vec_ptr + col, col < cols, 0.0).to(tl.float32)[:, None]
+        _write_band(y_ptr, bias_ptr, tl.sum(totals, 0), row, rows, beta, alpha, BIAS)
 
-    return launch
+
+def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> _Launcher:
+    """The tile is always square, since a band of y is a tile too, and needs 64 elements."""
+    rows, cols = mat.shape
+    named = {"rows": rows, "cols": cols, "beta": beta, "alpha": alpha, "BIAS": beta != 0}
+    if mat.stride(0) != 1:
+        return _bind(_gemskit_addmv_by_rows, _SQUARE, **named)
+    launch = _bind(_gemskit_addmv_by_columns, _SQUARE, **named)
+    return lambda y, bias, mat, vec: launch(y, bias, mat.T, vec)
 
 
-# ---- upsample_nearest1d and its backward ---------------------------------------------------------
+# ---- upsample_nearest1d --------------------------------------------------------------------------
+# x is (rows, inputs) and y is (rows, outputs). A tile's rows share the index arithmetic. With 3
+# inputs, 7 outputs and a ratio of 3 / 7:
+#
+#     o            0 1 2 3 4 5 6
+#     source(o)    0 0 0 1 1 2 2      so input 1 has the readers 3 and 4
 
 
 @triton.jit
 def _source(o, ratio, inputs):
+    """The input that output o reads. The product is rounded to float32, as in aten."""
     return tl.minimum((o.to(tl.float32) * ratio).to(tl.int64), inputs - 1)
 
 
 @_kernel
-def _upsample(
-    out, x, rows: _Size, outputs: _Size, inputs: _Size, ratio,
+def _gemskit_upsample_nearest1d(
+    y_ptr, x_ptr, rows: _Int, inputs: _Int, outputs: _Int, ratio: _Float,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """Each turn writes COLS outputs of ROWS rows, which share the index arithmetic."""
-    first, stop = _my_run(tl.cdiv(rows, ROWS) * tl.cdiv(outputs, COLS))
+    """y[row, o] = x[row, source(o)]"""
+    first, stop = _my_tiles(rows, outputs, ROWS, COLS)
     for tile in range(first, stop):
-        row, o = _indices(tile, outputs, ROWS, COLS)
-        mask = (row < rows) & (o < outputs)
-        values = tl.load(x + row * inputs + _source(o, ratio, inputs), mask, 0.0)
-        tl.store(out + row * outputs + o, values, mask)
+        row, o, inside = _indices(tile, rows, outputs, ROWS, COLS)
+        y = _gather(x_ptr, row * inputs + _source(o, ratio, inputs), inside)
+        tl.store(y_ptr + row * outputs + o, y, inside)
 
 
 @triton.jit
 def _first_reader(i, ratio, inputs, outputs, halvings):
-    """The first output that reads input i or a later one, by bisection on the forward's rule."""
+    """The first output that reads input i or a later one. Dividing by the ratio would round
+    differently from _source, so this bisects with _source itself."""
     low = tl.zeros_like(i)
     high = low + outputs
     for _ in range(halvings):
@@ -205,67 +337,128 @@ def _first_reader(i, ratio, inputs, outputs, halvings):
 
 
 @_kernel
-def _upsample_backward(
-    out, grad, rows: _Size, inputs: _Size, outputs: _Size, halvings: _Size, ratio,
+def _gemskit_upsample_nearest1d_backward(
+    dx_ptr, dy_ptr, rows: _Int, inputs: _Int, outputs: _Int, halvings: _Int, ratio: _Float,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """Each turn sums, for COLS inputs of ROWS rows, the run of outputs that read each."""
-    first, stop = _my_run(tl.cdiv(rows, ROWS) * tl.cdiv(inputs, COLS))
+    """dx[row, i] = sum(dy[row, o]) over the readers of i: the run of o with source(o) = i."""
+    first, stop = _my_tiles(rows, inputs, ROWS, COLS)
     for tile in range(first, stop):
-        row, i = _indices(tile, inputs, ROWS, COLS)
-        mask = (row < rows) & (i < inputs)
-        low = _first_reader(i, ratio, inputs, outputs, halvings)
-        high = _first_reader(i + 1, ratio, inputs, outputs, halvings)
-        total = tl.zeros((ROWS, COLS), tl.float32)
-        for tap in range(tl.max(high - low)):
-            values = tl.load(grad + row * outputs + tl.minimum(low + tap, outputs - 1), mask, 0.0)
-            total += tl.where(low + tap < high, values.to(tl.float32), 0.0)
-        tl.store(out + row * inputs + i, total, mask)
+        row, i, inside = _indices(tile, rows, inputs, ROWS, COLS)
+        first_reader = _first_reader(i, ratio, inputs, outputs, halvings)
+        readers = _first_reader(i + 1, ratio, inputs, outputs, halvings) - first_reader
+        dx = tl.zeros((ROWS, COLS), tl.float32)
+        for reader in range(tl.max(readers)):
+            o = tl.minimum(first_reader + reader, outputs - 1)
+            dy = _gather(dy_ptr, row * outputs + o, inside).to(tl.float32)
+            dx += tl.where(readers > reader, dy, 0.0)
+        tl.store(dx_ptr + row * inputs + i, dx, inside)
 
 
-def upsample_nearest1d(x: _View, outputs: int, ratio: float) -> _Launcher:
-    rows, inputs = x.sizes
-    return _launcher(_upsample, rows, outputs, inputs, ratio)
+def upsample_nearest1d(x: Tensor, outputs: int, ratio: float) -> _Launcher:
+    rows, inputs, _ = _around(x.shape, 2)
+    return _bind(
+        _gemskit_upsample_nearest1d, _tile_for(outputs),
+        rows=rows, inputs=inputs, outputs=outputs, ratio=ratio,
+    )  # fmt: skip
 
 
-def upsample_nearest1d_backward(grad: _View, inputs: int, ratio: float) -> _Launcher:
-    rows, outputs = grad.sizes
-    return _launcher(_upsample_backward, rows, inputs, outputs, outputs.bit_length(), ratio)
+def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launcher:
+    rows, outputs, _ = _around(dy.shape, 2)
+    return _bind(
+        _gemskit_upsample_nearest1d_backward, _tile_for(inputs),
+        rows=rows, inputs=inputs, outputs=outputs, halvings=outputs.bit_length(), ratio=ratio,
+    )  # fmt: skip
 
 
-# ---- slice_backward and unfold_backward ----------------------------------------------------------
+# ---- slice_backward ------------------------------------------------------------------------------
+# dx is (outer, length, inner), tiled as (outer, length * inner), and dy is (outer, taken, inner).
+# For the slice 1:6:2 of 7:
+#
+#     p    0 1 2 3 4 5 6
+#     k    . 0 . 1 . 2 .
 
 
 @_kernel
-def _unfold_backward(
-    out, grad, rows: _Size, cols: _Size, windows: _Size, inner: _Size, size: _Size, begin: _Size,
-    step: _Size, ROWS: tl.constexpr, COLS: tl.constexpr, OVERLAP: tl.constexpr,
+def _gemskit_slice_backward(
+    dx_ptr, dy_ptr, outer: _Int, length: _Int, inner: _Int, taken: _Int, start: _Int, step: _Int,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """Each turn writes a tile of (outer, length * inner), from the windows that cover it."""
-    first, stop = _my_run(tl.cdiv(rows, ROWS) * tl.cdiv(cols, COLS))
+    """dx[o, p, i] = dy[o, k, i] where p = start + k * step, and 0 elsewhere."""
+    cols = length * inner
+    first, stop = _my_tiles(outer, cols, ROWS, COLS)
     for tile in range(first, stop):
-        row, col = _indices(tile, cols, ROWS, COLS)
-        mask = (row < rows) & (col < cols)
-        position = tl.maximum(col // inner - begin, 0)
-        last = tl.minimum(position // step, windows - 1)
-        line = grad + (row * windows * inner + col % inner) * size
-        if OVERLAP:  # from the earliest window that reaches this position to the last
-            earliest = tl.maximum(position - size + step, 0) // step
-            result = tl.zeros((ROWS, COLS), tl.float32)
-            for tap in range(tl.minimum(tl.cdiv(size, step), windows)):
-                window = tl.minimum(earliest + tap, last)
-                k = tl.minimum(position - window * step, size - 1)
-                values = tl.load(line + window * inner * size + k, mask, 0.0).to(tl.float32)
-                result += tl.where(earliest + tap < last + 1, values, 0.0)
-        else:  # a copy, which keeps every bit
-            k = tl.minimum(position - last * step, size - 1)
-            values = tl.load(line + last * inner * size + k, mask, 0.0)
-            covered = begin + last * step + k == col // inner
-            result = tl.where(covered, values, tl.zeros_like(values))
-        tl.store(out + row * cols + col, result, mask)
+        o, col, inside = _indices(tile, outer, cols, ROWS, COLS)
+        p, i = col // inner, col % inner
+        k = tl.minimum(tl.maximum(p - start, 0) // step, taken - 1)
+        dy = _gather(dy_ptr, (o * taken + k) * inner + i, inside)
+        dx = tl.where(p == start + k * step, dy, tl.zeros_like(dy))
+        tl.store(dx_ptr + o * cols + col, dx, inside)
 
 
-def unfold_backward(grad: _View, length: int, start: int, step: int) -> _Launcher:
-    outer, windows, inner, size = grad.sizes
-    args = (windows, inner, size, start, step)
-    return _launcher(_unfold_backward, outer, length * inner, *args, OVERLAP=size > step)
+def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> _Launcher:
+    outer, taken, inner = _around(dy.shape, dim)
+    return _bind(
+        _gemskit_slice_backward, _tile_for(length * inner),
+        outer=outer, length=length, inner=inner, taken=taken, start=start, step=step,
+    )  # fmt: skip
+
+
+# ---- unfold_backward -----------------------------------------------------------------------------
+# dx is (outer, length, inner), tiled as (outer, length * inner), and dy is (outer, windows, inner,
+# size). Element k of window w lies at p = w * step + k. With a size of 3 and a step of 2:
+#
+#     p             0 1 2 3 4 5
+#     k in w = 0    0 1 2 . . .
+#     k in w = 1    . . 0 1 2 .
+
+
+@_kernel
+def _gemskit_unfold_backward_disjoint(
+    dx_ptr, dy_ptr, outer: _Int, length: _Int, inner: _Int, windows: _Int, size: _Int, step: _Int,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """dx[o, p, i] = dy[o, w, i, k] for the one window that covers p, and 0 if none does."""
+    cols = length * inner
+    first, stop = _my_tiles(outer, cols, ROWS, COLS)
+    for tile in range(first, stop):
+        o, col, inside = _indices(tile, outer, cols, ROWS, COLS)
+        p, i = col // inner, col % inner
+        w = tl.minimum(p // step, windows - 1)
+        k = p - w * step
+        window = ((o * windows + w) * inner + i) * size
+        dy = _gather(dy_ptr, window + tl.minimum(k, size - 1), inside)
+        dx = tl.where(k < size, dy, tl.zeros_like(dy))
+        tl.store(dx_ptr + o * cols + col, dx, inside)
+
+
+@_kernel
+def _gemskit_unfold_backward_overlapping(
+    dx_ptr, dy_ptr, outer: _Int, length: _Int, inner: _Int, windows: _Int, size: _Int, step: _Int,
+    depth: _Int, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """dx[o, p, i] = sum(dy[o, w, i, k]) over the windows that cover p, at most `depth` of them."""
+    cols = length * inner
+    first, stop = _my_tiles(outer, cols, ROWS, COLS)
+    for tile in range(first, stop):
+        o, col, inside = _indices(tile, outer, cols, ROWS, COLS)
+        p, i = col // inner, col % inner
+        last = tl.minimum(p // step, windows - 1)  # the last window that starts by p
+        dx = tl.zeros((ROWS, COLS), tl.float32)
+        for back in range(depth):
+            w = tl.maximum(last - back, 0)
+            k = p - w * step
+            window = ((o * windows + w) * inner + i) * size
+            dy = _gather(dy_ptr, window + tl.minimum(k, size - 1), inside).to(tl.float32)
+            dx += tl.where((last + 1 > back) & (k < size), dy, 0.0)
+        tl.store(dx_ptr + o * cols + col, dx, inside)
+
+
+def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
+    outer, windows, inner = _around(dy.shape[:-1], dim)
+    size, tile = dy.shape[-1], _tile_for(length * inner)
+    sizes = {"outer": outer, "length": length, "inner": inner, "windows": windows, "size": size}
+    if size <= step:
+        return _bind(_gemskit_unfold_backward_disjoint, tile, **sizes, step=step)
+    depth = min(triton.cdiv(size, step), windows)
+    return _bind(_gemskit_unfold_backward_overlapping, tile, **sizes, step=step, depth=depth)
