@@ -1,21 +1,33 @@
 # SPDX-License-Identifier: Apache-2.0
 """gemskit against aten in float64, for every kernel file beside this one.
 
-The kernels run on the accelerator if there is one, and otherwise in Triton's interpreter.
+    python -m pytest test_gemskit.py     seeded tests
+    python test_gemskit.py 60            fresh examples on every core for 60 s; see --help
 
-    python -m pytest test_gemskit.py                                             seeded
-    python -m pytest test_gemskit.py -p test_gemskit --hypothesis-profile=fuzz   long, and fresh
+The kernels run on the accelerator if there is one, and otherwise in Triton's interpreter. The tests
+of an op that was deleted from a kernel file are skipped.
+
+Importing this file changes nothing, and pytest's process only hands each test to a child, so that
+other tests in the same run see no difference. `-p test_gemskit` runs them in place, as pdb needs.
 """
 
+import argparse
+import collections
 import contextlib
 import dataclasses
 import functools
 import importlib
 import inspect
 import math
+import multiprocessing
 import os
 import platform
-import warnings
+import queue
+import shlex
+import subprocess
+import sys
+import time
+import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -25,38 +37,31 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch import bfloat16, float16, float32, float64, ones, tensor, zeros
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-if DEVICE == "cpu" and not platform.machine().startswith("riscv"):
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-
-gemskit = importlib.import_module(f"{__package__}.gemskit" if __package__ else "gemskit")
 aten, inf, nan = torch.ops.aten, math.inf, math.nan
+
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"  # is_available() would break a later fork
+PLAIN_CPU = DEVICE == "cpu" and not platform.machine().startswith("riscv")
+INTERPRETED = PLAIN_CPU or os.environ.get("TRITON_INTERPRET") == "1"
+gpu = pytest.mark.skipif(INTERPRETED or DEVICE != "cuda", reason="needs a GPU")
 
 FLOATS = {
     "nvidia": [float16, bfloat16, float32, float64],
     "kunlunxin": [float16, bfloat16, float32],
     "spacemit": [float16, float32],
 }
-FILES = [file for file in FLOATS if Path(gemskit.__file__).with_name(f"kernels_{file}.py").exists()]
-if not INTERPRETED and (chip := gemskit._detect(DEVICE)) in ("kunlunxin", "spacemit"):
-    FILES = [chip]  # an NVIDIA GPU can run every file, but a vendor's chip only its own
+HERE = Path(__file__).absolute().parent
+FILES = [file for file in FLOATS if (HERE / f"kernels_{file}.py").exists()] or list(FLOATS)
 each_file = pytest.mark.parametrize("file", FILES)
-nvidia = pytest.mark.skipif("nvidia" not in FILES, reason="tests kernels_nvidia.py")
-gpu = pytest.mark.skipif(INTERPRETED or "nvidia" not in FILES, reason="needs an NVIDIA GPU")
 
 SEEDED = settings(
     max_examples=12, derandomize=True, database=None, deadline=None, print_blob=True,
     suppress_health_check=list(HealthCheck), phases=[Phase.generate, Phase.shrink],
 )  # fmt: skip
-settings.register_profile("fuzz", SEEDED, max_examples=700, derandomize=False)
+FRESH = settings(SEEDED, max_examples=700, derandomize=False)
 
 
-def for_all(strategy, check):
-    """Settings are read now, because pytest may load the profile after it has imported this."""
-    profile = settings() if settings.get_current_profile_name() == "fuzz" else SEEDED
-
-    @profile
+def for_all(strategy, check, profile=None):
+    @profile or (FRESH if settings.get_current_profile_name() == "fuzz" else SEEDED)
     @given(strategy)
     def holds(case):
         check(case)
@@ -66,101 +71,122 @@ def for_all(strategy, check):
 
 # ---- Watching the kernels ------------------------------------------------------------------------
 
-
-def path_of(kernel, args, kwargs):
-    """A launch's kernel, and the compile-time choices that select different code in it."""
-    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-    name = kernel.fn.__name__.lstrip("_")
-    choices = {
-        "backward": given.get("grad_walks") is not None or given.get("FORWARD") is False,
-        "chunked": name == "softmax_resident" and given["CHUNKS"] > 1,
-        "strided": "softmax_" in name and given.get("INNER", 1) > 1,
-        "parts": given.get("vec_walks", ()) is None,
-        "flat": name == "upsample" and given.get("ROWS") == 1,
-        "slice": given.get("sliced") is not None,
-        "overlap": name == "unfold_backward" and given.get("TAPS", 0) > 0,
-    }
-    flags = [flag for flag in kernel.arg_names if flag not in ("FORWARD", "BIAS")]
-    flags = [flag for flag in flags if given[flag] is True]
-    return " ".join([name, *(key for key in choices if choices[key]), *map(str.lower, flags)])
-
-
-@contextlib.contextmanager
-def inside_storage(tensors):
-    """In the interpreter, fail on an access outside `tensors`, or if the first is left unfilled."""
-    import numpy
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    spans = [
-        (s.data_ptr(), s.data_ptr() + s.nbytes()) for s in (x.untyped_storage() for x in tensors)
-    ]
-    out, written = tensors[0], []
-
-    def guarded(name, mask_at):
-        method = getattr(InterpreterBuilder, name)
-
-        def access(builder, pointers, *args, **kwargs):
-            addresses = pointers.data[args[mask_at].data.astype(bool)]
-            inside = sum((low <= addresses) & (addresses < high) for low, high in spans)
-            assert inside.all(), f"{name} outside every tensor's storage"
-            written.extend([addresses] * mask_at)
-            return method(builder, pointers, *args, **kwargs)
-
-        return mock.patch.object(InterpreterBuilder, name, access)
-
-    with guarded("create_masked_load", 0), guarded("create_masked_store", 1):
-        yield
-    wanted = (out.data_ptr() + out.itemsize * numpy.arange(out.numel())).astype(numpy.uint64)
-    assert numpy.isin(wanted, numpy.concatenate(written)).all(), "an element was never written"
-
-
+gemskit = None  # until `set_up`
 WATCHERS = []  # a list of paths for each `served_by` that is open
 
 
 @functools.cache
-def watch(kernel_type):
-    """Patched once and for good: Python 3.13.0 loses track of a __getitem__ that keeps changing."""
-    subscript = kernel_type.__getitem__
+def set_up():
+    """Make this process the tests' own, for good. Returns the files that its device can run."""
+    global gemskit
+    if INTERPRETED:
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it is first imported
+    with mock.patch.object(sys, "path", [str(HERE), *sys.path]):
+        gemskit = importlib.import_module("gemskit")
+    if INTERPRETED and DEVICE == "cpu":
+        from triton.runtime.interpreter import GridExecutor
 
-    def launch(kernel, grid, *args, **kwargs):
-        WATCHERS[-1].append(path_of(kernel, args, kwargs))
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        with (
-            inside_storage(tensors) if INTERPRETED and DEVICE == "cpu" else contextlib.nullcontext()
-        ):
-            return subscript(kernel, grid)(*args, **kwargs)
+        GridExecutor.__call__ = inside_storage(GridExecutor.__call__)
+    chip = gemskit._detect(DEVICE)
+    return [chip] if chip in ("kunlunxin", "spacemit") else list(FLOATS)
 
-    def watched(kernel, grid):
-        return functools.partial(launch, kernel, grid) if WATCHERS else subscript(kernel, grid)
 
-    kernel_type.__getitem__ = watched
+def inside_storage(run):
+    """The interpreter's launch, made to fail on an access outside the kernel's tensors, or if the
+    first of them is left unfilled."""
+    import numpy
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def guarded(name, mask_at, spans, log):
+        method = getattr(InterpreterBuilder, name)
+
+        def access(builder, pointers, *args, **kwargs):
+            log.append(addresses := pointers.data[args[mask_at].data.astype(bool)])
+            inside = sum((low <= addresses) & (addresses < high) for low, high in spans)
+            assert inside.all(), f"{name} outside every tensor's storage"
+            return method(builder, pointers, *args, **kwargs)
+
+        return mock.patch.object(InterpreterBuilder, name, access)
+
+    def guarded_run(executor, out, *args, **kwargs):
+        storages = [x.untyped_storage() for x in (out, *args) if torch.is_tensor(x)]
+        spans, written = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages], []
+        with guarded("create_masked_load", 0, spans, []):
+            with guarded("create_masked_store", 1, spans, written):
+                run(executor, out, *args, **kwargs)
+        wanted = (out.data_ptr() + out.itemsize * numpy.arange(out.numel())).astype(numpy.uint64)
+        assert numpy.isin(wanted, numpy.concatenate(written)).all(), "an element was never written"
+
+    return lambda *args, **kwargs: (guarded_run if WATCHERS else run)(*args, **kwargs)
+
+
+def watched(bind):
+    """A kernel file's `_bind`, whose launches also note their path: the kernel's name, and the
+    flags that are on."""
+
+    def watched_bind(kernel, *args, **named):
+        flags = [name.lower() for name in kernel.arg_names if named.get(name) is True]
+        path = " ".join([kernel.fn.__name__.lstrip("_").removeprefix("gemskit_"), *flags])
+        launch = bind(kernel, *args, **named)
+
+        def watched_launch(*tensors):
+            WATCHERS[-1].append(path)
+            return launch(*tensors)
+
+        return watched_launch if WATCHERS else launch
+
+    return watched_bind
+
+
+@functools.cache
+def kernel_file(file):
+    if file not in set_up():
+        pytest.skip(f"this device cannot run kernels_{file}.py")
+    kernels = gemskit._load(file)
+    if not hasattr(kernels, "_bind"):  # its flags are positional
+        launcher = kernels._launcher
+
+        def bind(kernel, *args):
+            names = [n for n in kernel.arg_names if n not in ("INDEX", "SUM")][-len(args[4]) :]
+            named = {n: v for n, v in zip(names, args[4], strict=True) if n != "FORWARD"}
+            return watched(lambda *_, **__: launcher(kernel, *args))(kernel, **named)
+
+        kernels._launcher = bind
+        return kernels
+    kernels._bind = watched(kernels._bind)
+    return kernels
+
+
+def ops_of(file):
+    return [op for op in OPS if hasattr(kernel_file(file), op)]
 
 
 @contextlib.contextmanager
-def served_by(file, **knobs):
-    """Route calls to one kernel file, with some of its constants changed. Yields the paths run."""
-    kernels, paths = gemskit._load(file), []
-    watch(type(kernels._upsample))
+def served_by(file, *ops, **knobs):
+    """Route calls to one kernel file, with some of its constants changed, or to "aten". Yields the
+    paths run. A test that names its `ops` is skipped without them, and must launch a kernel."""
+    set_up()
+    kernels, paths = None if file == "aten" else kernel_file(file), []
+    if kernels and (deleted := [op for op in ops if not hasattr(kernels, op)]):
+        pytest.skip(f"kernels_{file}.py has no {deleted[0]}, so aten serves it")
+
+    def choose(device):
+        return (file, kernels) if device.type == DEVICE else ("aten", None)
+
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(gemskit, "_choose", choose))
+        for knob in knobs.keys() & dir(kernels):
+            stack.enter_context(mock.patch.object(kernels, knob, knobs[knob]))
+        gemskit._plans.clear()
+        stack.callback(gemskit._plans.clear)
         WATCHERS.append(paths)
         stack.callback(WATCHERS.pop)
-        stack.enter_context(mock.patch.dict(os.environ, GEMSKIT_BACKEND=file))
-        for knob in knobs.keys() & vars(kernels):
-            stack.enter_context(mock.patch.object(kernels, knob, knobs[knob]))
-        stack.callback(torch.use_deterministic_algorithms, False)
+        before = torch.are_deterministic_algorithms_enabled()
         torch.use_deterministic_algorithms(True, warn_only=True)  # fills fresh tensors with NaN
-        for forget in (gemskit._choose.cache_clear, gemskit._plans.clear):
-            forget()
-            stack.callback(forget)
+        stack.callback(torch.use_deterministic_algorithms, before, warn_only=before)
         yield paths
-
-
-@contextlib.contextmanager
-def kernels_of(file):
-    """`served_by`, for a test that aten alone would pass."""
-    with served_by(file) as paths:
-        yield
-    assert paths, "no kernel ran"
+    assert paths or not (kernels and ops), "no kernel ran"
+    assert kernels or not paths, f"{paths} ran in place of aten"
 
 
 # ---- Inputs --------------------------------------------------------------------------------------
@@ -169,12 +195,22 @@ ELEMENTS, BREADTH = (2**15 + 8, 72) if INTERPRETED else (2**18, 4096)  # in all,
 EDGES = [edge + side for edge in (96, 3072, 6144, 24576) for side in (-1, 0)]
 EDGES += [2**power + side for power in range(4, 17) for side in (-1, 0, 1, 8)]
 KNOBS = {  # each makes a small input take a path that otherwise needs a huge one, or a crowded GPU
+    "_SMALL": 0,
     "_INT32_REACH": 0,
     "_PATIENCE": 0,
     "_multiprocessors": lambda: 2,
     "_RESIDENT": 256,
     "_FEW": 0,
+    "_LAG": 0,
 }
+rarely = st.sampled_from([False, False, False, True])
+
+
+def brief(self):
+    """A dataclass as the shortest call that rebuilds it."""
+    given = [field for field in dataclasses.fields(self) if vars(self)[field.name] != field.default]
+    arguments = ", ".join(f"{field.name}={vars(self)[field.name]!r}" for field in given)
+    return f"{type(self).__name__}({arguments})"
 
 
 @dataclasses.dataclass
@@ -186,6 +222,7 @@ class Layout:
     expanded: tuple = ()
     offset: int = 0
     negated: bool = False
+    __repr__ = brief
 
     def place(self, values):
         strides, size = [0] * values.dim(), 1
@@ -197,12 +234,12 @@ class Layout:
                 strides[dim] = size * step
                 size = strides[dim] * values.size(dim) + size * padding
         poison = nan if values.is_floating_point() else 1
-        buffer = torch.full([self.offset + size + 1], poison, dtype=values.dtype, device=DEVICE)
+        buffer = torch.full([self.offset + size + 1], poison, dtype=values.dtype)
         distinct = [
             n if stride else min(n, 1) for n, stride in zip(values.shape, strides, strict=True)
         ]
         buffer.as_strided(distinct, strides, self.offset).copy_(values[tuple(map(slice, distinct))])
-        view = buffer.as_strided(values.shape, strides, self.offset)
+        view = buffer.to(DEVICE).as_strided(values.shape, strides, self.offset)
         return torch._neg_view(view) if self.negated and values.is_floating_point() else view
 
 
@@ -210,7 +247,6 @@ class Layout:
 def layouts(draw, rank):
     if draw(st.booleans()):
         return Layout()
-    rarely = st.sampled_from([False, False, False, True])
     steps = st.sampled_from([(1, 0), (1, 0), (1, 0), (1, 1), (1, 8), (2, 0), (3, 0)])
     return Layout(
         order=tuple(draw(st.permutations(range(rank)))),
@@ -235,6 +271,7 @@ class Case:
     shift: float = 0.0
     seed: int = 0
     knobs: tuple = ()
+    __repr__ = brief
 
     def inputs(self):
         generator, inputs = torch.Generator().manual_seed(self.seed), []
@@ -243,7 +280,8 @@ class Case:
                 torch.randn(shape, generator=generator, dtype=float64) * self.scale + self.shift
             )
             for special in self.special:
-                share = 0.9 if special == -inf and self.op == "softmax" else 1 / max([1, *shape])
+                masked = special == -inf and self.op.endswith("softmax")
+                share = 0.9 if masked else 1 / max([1, *shape])
                 values[torch.rand(shape, generator=generator) < share] = special
             if not self.dtype.is_floating_point:
                 values = torch.randint(-(2**62), 2**62, shape, generator=generator).clamp(min=0)
@@ -360,6 +398,17 @@ def softmax_backward_reference(grad, y, dim, input_dtype=None):
     return aten._softmax_backward_data(grad, y, dim, float64), terms
 
 
+def log_softmax_reference(x, dim, dtype=None):
+    y = (x.to(dtype).double() if dtype else x).log_softmax(dim)
+    return y, 1 + y.abs() / 4  # the sum's relative error, and two subtractions no larger than y
+
+
+def log_softmax_backward_reference(grad, y, dim, input_dtype=None):
+    share = y.exp() * (1 + y.abs().clamp(max=800) / 8)
+    terms = grad.abs() + share * grad.abs().sum(dim, keepdim=True)
+    return aten._log_softmax_backward_data(grad, y, dim, float64), terms
+
+
 def addmv_reference(bias, mat, vec, beta=1, alpha=1):
     bias, mat = bias if beta else zeros(()).double(), mat if alpha else mat[:, :0]
     bias, vec = bias.expand(len(mat)), vec[: mat.size(1)]
@@ -367,9 +416,9 @@ def addmv_reference(bias, mat, vec, beta=1, alpha=1):
     return torch.addmv(bias, mat, vec, beta=beta, alpha=alpha), terms
 
 
-def sources(inputs, output_size, scales):
+def sources(inputs, output_size, scales, device="cpu"):
     """The input that each output reads. aten's CPU rule is its CUDA rule only in float32."""
-    index = torch.arange(inputs, dtype=float32)[None, None]
+    index = torch.arange(inputs, dtype=float32, device=device)[None, None]
     return aten.upsample_nearest1d(index, output_size, scales).long().flatten()
 
 
@@ -378,7 +427,8 @@ def upsample_reference(x, output_size, scales=None):
 
 
 def upsample_backward_reference(grad, output_size, input_size, scales=None):
-    index = sources(input_size[2], output_size, scales)  # aten's own is not always the transpose
+    """aten's own is not always the transpose of its forward."""
+    index = sources(input_size[2], output_size, scales, grad.device)
     return tuple(grad.new_zeros(input_size).index_add_(2, index, g) for g in (grad, grad.abs()))
 
 
@@ -399,6 +449,8 @@ def unfold_backward_reference(grad, input_sizes, dim, size, step):
 OPS = {
     "softmax": (softmax_args, softmax_reference),
     "softmax_backward": (softmax_backward_args, softmax_backward_reference),
+    "log_softmax": (softmax_args, log_softmax_reference),
+    "log_softmax_backward": (softmax_backward_args, log_softmax_backward_reference),
     "addmv": (addmv_args, addmv_reference),
     "upsample_nearest1d": (upsample_args, upsample_reference),
     "upsample_nearest1d_backward": (upsample_backward_args, upsample_backward_reference),
@@ -410,7 +462,8 @@ OPS = {
 @st.composite
 def cases(draw, op, dtype, file):
     shapes, options = draw(OPS[op][0](dtype, FLOATS[file]))
-    wild = op == "softmax" and draw(st.booleans())
+    wild = op.endswith("softmax") and draw(st.booleans())
+    knobs = [knob for knob in KNOBS if file == "nvidia" and draw(rarely) != (knob == "_SMALL")]
     return Case(
         op, shapes, options, dtype,
         layouts=tuple(draw(layouts(len(shape))) for shape in shapes),
@@ -418,13 +471,13 @@ def cases(draw, op, dtype, file):
         scale=draw(st.sampled_from([30.0, 1e3])) if wild else 1.0,
         shift=draw(st.sampled_from([0.0, -3e4, 3e4 if dtype == float16 else 1e7])) * wild,
         seed=draw(st.integers(0, 2**32)),
-        knobs=tuple(knob for knob in KNOBS if file == "nvidia" and draw(st.integers(0, 3)) == 3),
+        knobs=tuple(knobs),
     )  # fmt: skip
 
 
 def bits(x):
-    x = x.resolve_neg().cpu().flatten()
-    return x.where(~x.isnan(), nan).view(torch.uint8) if x.is_floating_point() else x.clone()
+    x = x.resolve_neg().cpu().contiguous().flatten()
+    return x.where(~x.isnan(), nan).view(torch.uint8) if x.is_floating_point() else x
 
 
 def assert_right(result, expected, terms, sum_error=16 * 2**-23):
@@ -437,23 +490,31 @@ def assert_right(result, expected, terms, sum_error=16 * 2**-23):
     bound = rounding * info.eps * expected.abs() + sum_error * terms
     bound += info.tiny * (info.eps if result.dtype == float16 else 1)
     same = (result == expected.to(result.dtype)) | (result.isnan() & expected.isnan())
+    at_most = (expected + expected.sign() * sum_error * terms).to(result.dtype)
+    same |= expected.isfinite() & result.isinf() & (result == at_most)  # on the brink of overflow
     wrong = ~(same | (expected.isfinite() & ((result.double() - expected).abs() <= bound)))
     assert not wrong.any(), f"{result[wrong][:4].tolist()} should be {expected[wrong][:4].tolist()}"
 
 
-def check(case, file):
+def check(case, file, inputs=None):
     """Everything that holds for every call. Returns the kernel paths that it took."""
-    inputs = case.inputs()
-    before = [bits(x) for x in inputs]
-    wide = [x.cpu().double() if x.is_floating_point() else x.cpu() for x in inputs]
+    inputs = inputs or case.inputs()
+    before = [x.resolve_neg().to("cpu", copy=True) for x in inputs]
+    wide = [x.double() if x.is_floating_point() else x for x in before]
     expected, terms = OPS[case.op][1](*wide, **case.options)
+
+    empty = not all(x.numel() for x in (expected, *inputs))
+    empty |= 0 in (case.options.get("alpha"), case.options.get("size"))
+    if case.op == "slice_backward":
+        start, end, step = (case.options[name] for name in ("start", "end", "step"))
+        empty |= not range(expected.size(case.options["dim"]))[start:end:step]
     knobs = {"_PATIENCE": 1} if INTERPRETED else {}  # polling there is slow, and always in vain
-    with served_by(file, **knobs | {knob: KNOBS[knob] for knob in case.knobs}) as paths:
-        result = getattr(gemskit, case.op)(*inputs, **case.options)
+    knobs |= {knob: KNOBS[knob] for knob in case.knobs}
+    with served_by(file, *[] if empty else [case.op], **knobs) as paths:
+        op = functools.partial(getattr(gemskit, case.op), *inputs, **case.options)
+        result = op()
         if not INTERPRETED:  # this one takes the cached launch, and may order its programs anew
-            assert torch.equal(
-                bits(getattr(gemskit, case.op)(*inputs, **case.options)), bits(result)
-            )
+            assert torch.equal(bits(op()), bits(result)), "a second call gave other bits"
 
     dtype = case.options.get("dtype") or case.options.get("input_dtype") or case.dtype
     assert (result.dtype, result.device) == (dtype, inputs[0].device)
@@ -463,12 +524,7 @@ def check(case, file):
     longest = max([0, *(size for x in inputs for size in x.shape)])
     sum_error = (16 + longest / 2) * 2**-52 if dtype == float64 else (16 + repeats / 2) * 2**-23
     assert_right(result, expected, terms, sum_error)
-    assert all(torch.equal(bits(x), old) for x, old in zip(inputs, before, strict=True))
-    empty = not all(x.numel() for x in (result, *inputs)) or case.options.get("alpha") == 0
-    if case.op == "slice_backward":
-        start, end, step = (case.options[name] for name in ("start", "end", "step"))
-        empty |= not range(result.size(case.options["dim"]))[start:end:step]
-    assert paths or empty or case.options.get("size") == 0, "no kernel ran"
+    assert all(map(torch.equal, map(bits, inputs), map(bits, before))), "an input was changed"
     return paths
 
 
@@ -483,9 +539,14 @@ if "nvidia" in FILES:
 
 @pytest.mark.parametrize("file, op, dtype", EVERYTHING, ids=lambda x: str(x).split(".")[-1])
 def test_matches_aten(file, op, dtype):
-    paths = []
-    for_all(cases(op, dtype, file), lambda case: paths.extend(check(case, file)))
-    assert paths
+    with served_by(file, op) as paths:
+        for_all(cases(op, dtype, file), lambda case: paths.extend(check(case, file)))
+
+
+def each_row(table, name):
+    """By number, since a test's arguments reach the child process as text."""
+    ids = [f"{name(row)} {number}" for number, row in enumerate(table)]
+    return pytest.mark.parametrize("row", range(len(table)), ids=ids)
 
 
 def transposed(op, shapes, options, dtype=float32):
@@ -514,105 +575,118 @@ def sliced(sizes, dim, start, step, make=Case):
     return make("slice_backward", [shape], options)
 
 
-SOFTMAX_PATHS = [  # shape, dim, dtype; real thresholds from both sides, and several programs each
-    ("resident", [300, 8], 1, float32), ("resident", [2, 16384], 1, float32),
-    ("resident", [2, 32768], 1, float16), ("resident chunked", [40, 33], 1, float16),
-    ("resident strided", [2, 19, 70], 1, float32),
-    ("resident chunked strided", [512, 40], 0, bfloat16),
-    ("split", [2, 16392], 1, float32), ("split", [2, 32776], 1, float64),
-    ("split peel", [8, 2049], 1, bfloat16), ("split peel", [3, 8193], 1, float32),
-    ("split strided", [2, 513, 40], 1, float16), ("split strided", [16385, 3], 0, float32),
-]  # fmt: skip
+def softmaxes(forward, backward, shape, dim, dtype=float32, make=Case, **more):
+    """Rows of PATHS for all four softmax ops."""
+    for log in ("", "log_"):
+        for path, op, count in ((forward, "softmax", 1), (backward, "softmax_backward", 2)):
+            case = make(log + op, [shape] * count, {"dim": dim}, dtype)
+            yield path, dataclasses.replace(case, **more)
+
+
+RESIDENT, SPLIT = ["softmax_resident"] * 2, ["softmax_split"] * 2
+PEELED, TWICE = ["softmax_split peel"] * 2, ["softmax_twice write", "softmax_split peel"]
+MANY, CROWDED = ("_FEW",), ("_FEW", "_multiprocessors", "_INT32_REACH")
+
+# A path of kernels_nvidia.py, but for its flag `log`, and a call that takes it. The calls lie on
+# both sides of the real thresholds and need several programs. The other files must pass them too.
 PATHS = [
-    *(
-        (f"softmax_{path}", Case(op, [shape] * count, {"dim": dim}, dtype, knobs=("_FEW", *knobs)))
-        for path, shape, dim, dtype in SOFTMAX_PATHS
-        for op, count in (("softmax", 1), ("softmax_backward", 2))
-        for knobs in [(), ("_multiprocessors", "_INT32_REACH")][: 1 + (shape[1] == 32776)]
-    ),
+    *softmaxes(*RESIDENT, [300, 8], 1),
+    *softmaxes(*RESIDENT, [2, 16384], 1),
+    *softmaxes(*RESIDENT, [2, 32768], 1, float16, knobs=MANY),
+    *softmaxes(*RESIDENT, [40, 33], 1, float16, shift=-3.0, scale=2.0),
+    *softmaxes(*RESIDENT, [2, 19, 70], 1),
+    *softmaxes(*RESIDENT, [512, 40], 0, bfloat16),
+    *softmaxes(*RESIDENT, [40, 24], 1, make=transposed),
+    *softmaxes(*RESIDENT, [150, 40], 0, float16, transposed),
+    *softmaxes(*SPLIT, [2, 16392], 1, knobs=MANY),
+    *softmaxes(*SPLIT, [2, 32776], 1, float64, knobs=MANY),
+    *softmaxes(*SPLIT, [2, 32776], 1, float64, knobs=CROWDED),
+    *softmaxes(*SPLIT, [2, 513, 40], 1, float16),
+    *softmaxes(*SPLIT, [16385, 3], 0, knobs=MANY),
+    *softmaxes(*SPLIT, [33, 600], 1, make=transposed),
+    *softmaxes(*PEELED, [8, 2049], 1, bfloat16),
+    *softmaxes(*PEELED, [3, 8193], 1),
+    *softmaxes(*TWICE, [2, 17001], 1, float16),
     ("softmax_twice write", Case("softmax", [[2, 17001]], {"dim": 1}, float16, special=(-inf,))),
-    ("softmax_resident strided", transposed("softmax", [[40, 24]], {"dim": 1})),
-    ("softmax_resident chunked strided", transposed("softmax", [[150, 40]], {"dim": 0}, float16)),
-    ("softmax_split strided", transposed("softmax", [[33, 600]], {"dim": 1})),
     ("softmax_split peel", Case("softmax", [[3, 9001]], {"dim": 1}, special=(-inf,), shift=-1e7)),
     ("addmv", Case("addmv", [[70], [70, 600], [600]], {"beta": 0.1, "alpha": 0.1}, float64)),
     ("addmv", Case("addmv", [[], [3, 4104], [4104]], {}, float16)),
     ("addmv", transposed("addmv", [[1001], [1001, 9], [9]], {})),
-    ("addmv parts", Case("addmv", [[3], [3, 9001], [9001]], {"beta": -2, "alpha": 3}, float16)),
-    ("addmv parts", transposed("addmv", [[72], [72, 1100], [1100]], {"beta": 0})),
-    *zip(["upsample flat", "upsample_backward"], stretch([2, 3, 200], 345), strict=True),
+    ("addmv", Case("addmv", [[3], [3, 9001], [9001]], {"beta": -2, "alpha": 3}, float16)),
+    ("addmv", transposed("addmv", [[72], [72, 1100], [1100]], {"beta": 0})),
+    *zip(["upsample", "upsample_backward"], stretch([2, 3, 200], 345), strict=True),
     *zip(["upsample", "upsample_backward exact"], stretch([1, 3, 300], 2400, float16), strict=True),
     *zip(["upsample", "upsample_backward"], stretch([1, 5, 28], 4), strict=True),
-    *zip(["upsample flat", "upsample_backward"], stretch([1, 5, 3], 300, scales=70.0), strict=True),
+    *zip(["upsample", "upsample_backward"], stretch([1, 5, 3], 300, scales=70.0), strict=True),
     ("upsample", transposed("upsample_nearest1d", [[1, 70, 90]], {"output_size": [180]})),
-    ("unfold_backward slice", sliced([3, 900], 1, 5, 3)),
-    ("unfold_backward slice", sliced([3, 900], 1, 5, 2)),
-    ("unfold_backward slice one_row", sliced([3, 2100], 1, 5, 3)),
-    ("unfold_backward slice one_row", sliced([70, 140], 1, 1, 2, transposed)),
-    ("unfold_backward slice", sliced([140, 70], 0, 1, 2, transposed)),
-    ("unfold_backward slice", sliced([300, 72], 0, 40, 100, transposed)),
+    ("unfold_backward", sliced([3, 900], 1, 5, 3)),
+    ("unfold_backward", sliced([3, 900], 1, 5, 2)),
+    ("unfold_backward one_row", sliced([3, 2100], 1, 5, 3)),
+    ("unfold_backward one_row", sliced([70, 140], 1, 1, 2, transposed)),
+    ("unfold_backward", sliced([140, 70], 0, 1, 2, transposed)),
+    ("unfold_backward", sliced([300, 72], 0, 40, 100, transposed)),
     ("unfold_backward", unfold([2, 70, 72], 1, 4, 6)),
     ("unfold_backward", unfold([3, 700], 1, 3, 3)),
     ("unfold_backward one_row", unfold([3, 3101], 1, 3, 3)),
-    ("unfold_backward overlap one_row", unfold([3, 2607], 1, 25, 10)),
-    ("unfold_backward overlap one_row", unfold([70, 30], 1, 4, 2, make=transposed)),
-    ("unfold_backward overlap", unfold([2, 30, 70], 1, 7, 1, bfloat16)),
-    ("unfold_backward overlap", unfold([3, 500], 1, 25, 10)),
-    ("unfold_backward overlap one_row", unfold([2, 150], 1, 64, 3, float16)),
-    ("unfold_backward overlap", unfold([2, 150], 1, 7, 1)),
-    ("unfold_backward overlap few", unfold([2, 150], 1, 140, 1)),
-    ("unfold_backward overlap few", unfold([2, 70, 8], 1, 64, 3)),
-    ("unfold_backward overlap", unfold([2, 700], 1, 16, 8)),
+    ("unfold_backward one_row", unfold([3, 2607], 1, 25, 10)),
+    ("unfold_backward one_row", unfold([70, 30], 1, 4, 2, make=transposed)),
+    ("unfold_backward", unfold([2, 30, 70], 1, 7, 1, bfloat16)),
+    ("unfold_backward", unfold([3, 500], 1, 25, 10)),
+    ("unfold_backward one_row", unfold([2, 150], 1, 64, 3, float16)),
+    ("unfold_backward", unfold([2, 150], 1, 7, 1)),
+    ("unfold_backward few", unfold([2, 150], 1, 140, 1)),
+    ("unfold_backward few", unfold([2, 70, 8], 1, 64, 3)),
+    ("unfold_backward", unfold([2, 700], 1, 16, 8)),
 ]  # fmt: skip
+PATHS = [(path, dataclasses.replace(case, knobs=("_SMALL", *case.knobs))) for path, case in PATHS]
 
 
+@each_row(PATHS, lambda row: f"{row[1].op} by {row[0]}")
 @each_file
-@pytest.mark.parametrize("path, case", PATHS, ids=[path for path, _ in PATHS])
-def test_every_path(file, path, case):
+def test_every_path(file, row):
+    path, case = PATHS[row]
     if case.dtype not in FLOATS[file]:
         case = dataclasses.replace(case, dtype=float16)
-    paths = check(case, file)
-    assert file != "nvidia" or path in [taken.replace(" backward", "") for taken in paths]
+    paths = [taken.replace(" log", "") for taken in check(case, file)]
+    assert file != "nvidia" or path in paths, f"it took {paths}, not {path!r}"
 
 
-@nvidia
-@pytest.mark.parametrize(
-    "case",
-    [
-        transposed("softmax", [[3, 4]], {"dim": 0}),
-        transposed("softmax_backward", [[2, 3]] * 2, {"dim": 1}),
-        transposed("addmv", [[1], [3, 2], [2]], {"beta": 0.3, "alpha": -2}),
-        *stretch([1, 2, 4], 8, scales=2.05),
-        sliced([2, 7], 1, 1, 2),
-        Case(
-            "slice_backward", [[]], {"input_sizes": [5], "dim": 0, "start": 3, "end": 0, "step": -2}
-        ),
-        unfold([7, 2], 0, 3, 2),
-    ],
-    ids=lambda case: case.op,
-)
-def test_gradients_of_every_order(case):
-    def op(*inputs):
-        return getattr(gemskit, case.op)(*inputs, **case.options)
+DIFFERENTIATED = [
+    transposed("softmax", [[3, 4]], {"dim": 0}),
+    transposed("softmax_backward", [[2, 3]] * 2, {"dim": 1}),
+    transposed("log_softmax", [[3, 4]], {"dim": 0}),
+    transposed("log_softmax_backward", [[2, 3]] * 2, {"dim": 1}),
+    transposed("addmv", [[1], [3, 2], [2]], {"beta": 0.3, "alpha": -2}),
+    *stretch([1, 2, 4], 8, scales=2.05),
+    sliced([2, 7], 1, 1, 2),
+    Case("slice_backward", [[]], {"input_sizes": [5], "dim": 0, "start": 3, "end": 0, "step": -2}),
+    unfold([7, 2], 0, 3, 2),
+]
 
-    inputs = [x.requires_grad_() for x in dataclasses.replace(case, dtype=float64).inputs()]
-    with served_by("nvidia") as paths:
+
+@pytest.mark.skipif("nvidia" not in FILES, reason="only kernels_nvidia.py takes float64")
+@each_row(DIFFERENTIATED, lambda case: case.op)
+def test_gradients_of_every_order(row):
+    case = dataclasses.replace(DIFFERENTIATED[row], dtype=float64)
+    inputs = [x.requires_grad_() for x in case.inputs()]
+    with served_by("nvidia", case.op):
+        op = functools.partial(getattr(gemskit, case.op), **case.options)
         assert torch.autograd.gradcheck(op, inputs, fast_mode=True, check_batched_grad=True)
         assert torch.autograd.gradgradcheck(op, inputs, fast_mode=True)
-    assert paths
 
 
+@pytest.mark.parametrize("op", ["softmax", "log_softmax"])
 @each_file
-def test_widening_has_no_cast_pass_forward_or_backward(file):
-    x = torch.randn(3, 40, device=DEVICE).half().requires_grad_()
-    grad = torch.randn(3, 40, device=DEVICE)
-    with served_by(file) as paths, torch.autograd.profiler.profile() as profile:
-        y = gemskit.softmax(x, -1, float32)
+def test_widening_has_no_cast_pass_forward_or_backward(file, op):
+    x, grad = Case(op, [[3, 40]] * 2, {}).inputs()
+    x = x.half().requires_grad_()
+    with served_by(file, op) as paths, torch.autograd.profiler.profile() as profile:
+        y = getattr(gemskit, op)(x, -1, float32)
         y.backward(grad)
     assert len(paths) == 2
     assert not [event for event in profile.function_events if event.name == "aten::_to_copy"]
-    expected = softmax_backward_reference(grad.cpu().double(), y.detach().cpu().double(), -1)
-    assert_right(x.grad, *expected)
+    reference = OPS[f"{op}_backward"][1]
+    assert_right(x.grad, *reference(grad.cpu().double(), y.detach().cpu().double(), -1))
 
 
 # ---- Inputs that have broken other kernels -------------------------------------------------------
@@ -633,6 +707,21 @@ KNOWN = [  # op, arguments, keywords, result
     ("softmax", [tensor([0, 0]), 0, float32], {}, [0.5, 0.5]),
     ("softmax_backward", [torch.eye(2), tensor([[0.5, 0.25], [0.5, 0.75]]).T, 1], {},
      [[0.25, -0.25], [-0.1875, 0.1875]]),
+    ("log_softmax", [tensor([0.0, -200])], {}, [0, -200]),
+    ("log_softmax", [tensor([0.0, 1, 2]) - 1e7], {}, [-2.40760596, -1.40760596, -0.40760596]),
+    ("log_softmax", [tensor([[-inf, 0], [-inf, -inf], [nan, 0], [inf, 0]])], {},
+     [[-inf, 0]] + [[nan] * 2] * 3),
+    ("log_softmax", [tensor([-inf] * 131070 + [0, 0])], {}, [-inf] * 131070 + [-0.69314718] * 2),
+    ("log_softmax", [tensor([-200.0] * 131070 + [0, 0]) - 1e7], {},
+     [-200.69314718] * 131070 + [-0.69314718] * 2),
+    ("log_softmax", [tensor([LOW] * 4)], {}, [-1.38629436] * 4),
+    ("log_softmax", [tensor([0, 1e300], dtype=float64)], {}, [-1e300, 0]),
+    ("log_softmax", [tensor(5.0), 0], {}, 0),
+    ("log_softmax", [tensor([[5.0], [-7]])], {}, [[0], [0]]),
+    ("log_softmax", [zeros(2).half(), 0, True], {}, [-0.69314718] * 2),
+    ("log_softmax", [tensor([0, 0]), 0, float32], {}, [-0.69314718] * 2),
+    ("log_softmax_backward", [ones(2), tensor([-inf, 0]), 0], {}, [1, -1]),
+    ("log_softmax_backward", [tensor(3.0), tensor(0.0), 0], {}, 0),
     ("addmv", [tensor([nan, inf]), ones(2, 3), ones(3)], {"beta": 0}, [3, 3]),
     ("addmv", [ones(2), ones(2, 3) * nan, ones(3)], {"alpha": 0}, [1, 1]),
     ("addmv", [ones(1), ones(1, 1), ones(1)], {"beta": 2**70, "alpha": 0}, [2.0**70]),
@@ -666,108 +755,107 @@ def on_device(args):
         torch.empty(0, dtype=x.dtype, device=DEVICE).set_(
             x.new_empty(0).set_(x.untyped_storage()).to(DEVICE, copy=True), 0, x.shape, x.stride()
         )
-        if isinstance(x, torch.Tensor)
-        and x.layout == torch.strided
-        and not (x.is_meta or x.is_nested)
+        if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_meta
         else x
         for x in args
     ]
 
 
+@each_row(KNOWN, lambda row: row[0])
 @pytest.mark.parametrize("file", [*FILES, "aten"])
-@pytest.mark.parametrize("op, args, keywords, expected", KNOWN, ids=[row[0] for row in KNOWN])
-def test_known_answer(file, op, args, keywords, expected):
+def test_known_answer(file, row):
+    op, args, keywords, expected = KNOWN[row]
     if file == "aten" and op == "upsample_nearest1d_backward":
         pytest.skip("aten's backward is not its forward's transpose here")
-    with routed_to(file) as paths:
-        result = getattr(gemskit, op)(*on_device(args), **keywords).cpu()
     empty = keywords.get("alpha") == 0 or any(torch.is_tensor(x) and not x.numel() for x in args)
-    assert paths or empty or result.dtype not in FLOATS.get(file, []), "no kernel ran"
+    by_aten = args[0].dtype == float64 and float64 not in FLOATS.get(file, [])
+    with served_by(file, *[] if empty or by_aten else [op]):
+        result = getattr(gemskit, op)(*on_device(args), **keywords).cpu()
     expected = tensor(expected, dtype=result.dtype)
     torch.testing.assert_close(result, expected, rtol=1e-6, atol=0, equal_nan=True)
-
-
-@contextlib.contextmanager
-def routed_to(file):
-    with served_by(FILES[0] if file == "aten" else file) as paths:
-        with mock.patch.dict(os.environ, GEMSKIT_BACKEND=file):
-            yield paths
-    assert not (file == "aten" and paths)
 
 
 @each_file
 def test_overlapping_half_windows_sum_in_float32(file):
     dtype = bfloat16 if bfloat16 in FLOATS[file] else float16
     grad = torch.full((300, 300), 1 if dtype == bfloat16 else 15, dtype=dtype, device=DEVICE)
-    with kernels_of(file):
+    with served_by(file, "unfold_backward"):
         assert gemskit.unfold_backward(grad, [599], 0, 300, 1)[299] == grad[0, 0].item() * 300
 
 
 @each_file
+def test_rank_64(file):
+    check(transposed("softmax", [[1] * 56 + [2] * 8], {"dim": 60}), file)
+
+
 @pytest.mark.parametrize("rows, stride", [(3, 2**30), (5, 2**29)])
-def test_rank_64_and_offsets_past_2_to_the_31(file, rows, stride):
-    spread = torch.empty(2**31 + 8, dtype=float16, device=DEVICE)
-    spread = spread.as_strided((rows, 8), (stride, 1))
-    spread.copy_(torch.randn(rows, 8))
-    deep = torch.randn([2] * 8 + [1] * 56, device=DEVICE).permute(*range(63, -1, -1))
-    with kernels_of(file):
-        for x, dim in ((spread, 1), (spread, 0), (deep, 60)):
-            torch.testing.assert_close(gemskit.softmax(x, dim), x.contiguous().softmax(dim))
-        torch.testing.assert_close(
-            gemskit.addmv(spread[:, 0], spread, spread[0]).float(),
-            torch.addmv(spread[:, 0].float(), spread.float(), spread[0].float()),
-            rtol=1e-3, atol=1e-5,
-        )  # fmt: skip
-        assert torch.equal(gemskit.upsample_nearest1d(spread[None], 8)[0], spread)
-        assert torch.equal(
-            gemskit.upsample_nearest1d_backward(spread[None], 8, [1, rows, 8])[0], spread
-        )
-        assert torch.equal(gemskit.slice_backward(spread, [rows + 1, 8], 0, 1, 9, 1)[1:], spread)
-        assert torch.equal(gemskit.unfold_backward(spread, [rows * 8], 0, 8, 8), spread.flatten())
+@each_file
+def test_offsets_past_2_to_the_31(file, rows, stride):
+    x = torch.empty(2**31 + 8, dtype=float16, device=DEVICE).as_strided((rows, 8), (stride, 1))
+    x.copy_(torch.randn(rows, 8))
+    calls = [
+        *((op, [x], {"dim": dim}) for op in ("softmax", "log_softmax") for dim in (0, 1)),
+        ("softmax_backward", [x, x], {"dim": 0}),
+        ("log_softmax_backward", [x, x], {"dim": 1}),
+        ("addmv", [x[:, 0], x, x[0]], {}),
+        ("upsample_nearest1d", [x[None]], {"output_size": [8]}),
+        ("upsample_nearest1d_backward", [x[None]], stretch([1, rows, 8], 8)[1].options),
+        ("slice_backward", [x], sliced([rows + 1, 8], 0, 1, 1).options),
+        ("unfold_backward", [x], unfold([rows * 8], 0, 8, 8).options),
+    ]
+    for op, inputs, options in calls:
+        if op in ops_of(file):
+            check(Case(op, [], options, float16), file, inputs)
 
 
 def need_16_gib():
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 2**34:
-        pytest.skip("needs 16 GiB of free GPU memory")
+    if "nvidia" not in set_up() or torch.cuda.mem_get_info()[0] < 2**34:
+        pytest.skip("needs an NVIDIA GPU with 16 GiB free")
 
 
 @gpu
 @pytest.mark.parametrize(
-    "file, rows", [*((file, 2**21 + 1) for file in FILES), ("nvidia", 2**21 - 2**15 + 1)]
+    "file, rows", [*((file, 2**21 + 1) for file in FILES), (FILES[0], 2**21 - 2**15 + 1)]
 )
 def test_either_side_of_2_to_the_31_elements(file, rows):
     need_16_gib()
-    x, ramp = zeros(rows, 1024, dtype=float16, device=DEVICE), torch.arange(1024.0, device=DEVICE)
-    with kernels_of(file):
-        assert (gemskit.softmax(x)[-1] == 1 / 1024).all()
-        wide = x.view(-1, rows)
-        assert (gemskit.softmax(wide, dtype=float16)[-1] == 2**-21).all()
-        x[-1] = ramp = ramp.half() % 4
-        assert gemskit.addmv(ramp[1], x, torch.ones_like(ramp))[-2:].tolist() == [1, 1537]
-        assert torch.equal(
-            gemskit.softmax_backward(x, x, 1)[-1], (ramp * (ramp.float() - 3584)).half()
-        )
-        assert torch.equal(gemskit.upsample_nearest1d(x[None], 1024)[0, -1], ramp)
-        result = gemskit.upsample_nearest1d_backward(x[None], 1024, [1, rows, 1], None)
-        assert result[0, -1].item() == 1536
-        assert torch.equal(gemskit.slice_backward(x, [rows, 1025], 1, 1, None, 1)[-1, 1:], ramp)
-        result = gemskit.unfold_backward(x, [rows * 512 + 512], 0, 1024, 512)
-        assert torch.equal(result[-1024:], ramp)
-        result = gemskit.unfold_backward(ramp[:3], [rows, 1026], 1, 3, 1)
-        assert result[-1, -3:].tolist() == [3, 3, 2]
+    x = zeros(rows, 1024, dtype=float16, device=DEVICE)
+    ramp, ops = torch.arange(1024, device=DEVICE).half() % 4, ops_of(file)
+    with served_by(file, *ops):
+        if "softmax" in ops:
+            assert (gemskit.softmax(x)[-1] == 1 / 1024).all()
+            assert (gemskit.softmax(x.view(-1, rows))[-1] == 2**-21).all()
+            assert (gemskit.log_softmax(x)[-1] == tensor(-math.log(1024)).half()).all()
+        x[-1] = ramp
+        if "softmax" in ops:
+            expected = (ramp * (ramp.float() - 3584)).half()
+            assert torch.equal(gemskit.softmax_backward(x, x, 1)[-1], expected)
+            y = x[:1].expand_as(x)
+            assert torch.equal(gemskit.log_softmax_backward(x, y, 1)[-1], ramp - 1536)
+        if "addmv" in ops:
+            assert gemskit.addmv(ramp[1], x, torch.ones_like(ramp))[-2:].tolist() == [1, 1537]
+        if "upsample_nearest1d" in ops:
+            assert torch.equal(gemskit.upsample_nearest1d(x[None], 1024)[0, -1], ramp)
+            assert gemskit.upsample_nearest1d_backward(x[None], 1024, [1, rows, 1])[0, -1] == 1536
+        if "slice_backward" in ops:
+            assert torch.equal(gemskit.slice_backward(x, [rows, 1025], 1, 1, None, 1)[-1, 1:], ramp)
+        if "unfold_backward" in ops:
+            length = rows * 512 + 512
+            assert torch.equal(gemskit.unfold_backward(x, [length], 0, 1024, 512)[-1024:], ramp)
+            corner = gemskit.unfold_backward(ramp[:3], [rows, 1026], 1, 3, 1)[-1, -3:]
+            assert corner.tolist() == [3, 3, 2]
 
 
 @gpu
-@pytest.mark.parametrize(
-    "size, step", [(2**29, 2), (2**30 + 8, 2**30 - 8), (2**31 + 8, 2**31 - 8), (2**31 + 8, 2**31)]
-)
-def test_one_huge_window(size, step):
+@pytest.mark.skipif("nvidia" not in FILES, reason="tests kernels_nvidia.py")
+def test_one_huge_window():
     need_16_gib()
     one = ones(1, dtype=float16, device=DEVICE)
-    with kernels_of("nvidia"):
-        result = gemskit.unfold_backward(one, [size + 1], 0, size, step)
-    assert (result[:-1] == 1).all() and result[-1] == 0
+    windows = [(2**29, 2), (2**30 + 8, 2**30 - 8), (2**31 + 8, 2**31 - 8), (2**31 + 8, 2**31)]
+    for size, step in windows:
+        with served_by("nvidia", "unfold_backward"):
+            result = gemskit.unfold_backward(one, [size + 1], 0, size, step)
+        assert (result[:-1] == 1).all() and result[-1] == 0, (size, step)
 
 
 @gpu
@@ -776,7 +864,7 @@ def test_past_a_grids_y_limit_and_float32s_exact_integers(file):
     x = ones(1, 262144, 2, device=DEVICE)
     inputs, outputs = 7000003, 2**24 + 2**22 + 5
     index = sources(inputs, [outputs], None).to(DEVICE)
-    with kernels_of(file):
+    with served_by(file, "upsample_nearest1d"):
         assert (gemskit.upsample_nearest1d(x, 4) == 1).all()
         ramp = torch.arange(inputs, dtype=float32, device=DEVICE)[None, None]
         assert torch.equal(gemskit.upsample_nearest1d(ramp, outputs).flatten().long(), index)
@@ -789,9 +877,9 @@ def test_past_a_grids_y_limit_and_float32s_exact_integers(file):
 
 
 @each_file
-def test_out_is_filled_whatever_its_layout_or_aliases(file):
-    mat, grad = torch.randn(70, 70, device=DEVICE), torch.randn(2, 3, device=DEVICE)
-    with kernels_of(file):
+def test_out_of_addmv_is_filled_whatever_its_layout_or_aliases(file):
+    mat = torch.randn(70, 70, device=DEVICE)
+    with served_by(file, "addmv"):
         for alias in ("none", "input", "vec", "mat", "stepped", "empty"):
             bias, vec, own = mat[0].clone(), mat[1].clone(), mat.clone()
             outs = {"input": bias, "vec": vec, "mat": own[0], "stepped": mat.new_ones(140)[::2]}
@@ -799,6 +887,12 @@ def test_out_is_filled_whatever_its_layout_or_aliases(file):
             expected, version = gemskit.addmv(bias, own, vec, beta=2), out._version
             assert gemskit.addmv_out(bias, own, vec, beta=2, out=out) is out
             assert torch.equal(out, expected) and out._version > version
+
+
+@each_file
+def test_out_of_slice_backward_keeps_its_layout(file):
+    grad = torch.randn(2, 3, device=DEVICE)
+    with served_by(file, "slice_backward"):
         for step in (2, -2):
             for out in (grad.new_ones(4, 3), grad.new_ones(3, 4).T):
                 strides, args = out.stride(), (grad, [4, 3], 0, None, None, step)
@@ -809,10 +903,11 @@ def test_out_is_filled_whatever_its_layout_or_aliases(file):
 @each_file
 def test_a_cached_plan_serves_only_calls_like_its_own(file):
     x = torch.randn(4, 4, device=DEVICE)
-    with kernels_of(file):
+    with served_by(file, "softmax", "slice_backward"):
         for view in (x, x.T, x.half(), x[:2], x[2:], torch._neg_view(x)):  # the last is negated
             for dim in (0, 1):
                 torch.testing.assert_close(gemskit.softmax(view, dim), view.softmax(dim))
+                torch.testing.assert_close(gemskit.log_softmax(view, dim), view.log_softmax(dim))
         gemskit.slice_backward(x, [4, 5], 1, 0, 4, 1)
         with pytest.raises(TypeError, match="input_sizes"):
             gemskit.slice_backward(x, [4, 5.0], 1, 0, 4, 1)
@@ -822,7 +917,7 @@ def test_a_cached_plan_serves_only_calls_like_its_own(file):
 def test_the_gradient_of_mat_is_scaled_last_and_is_zero_for_alpha_0(file):
     mat = torch.full((1, 1), 2**-10, dtype=float16, device=DEVICE, requires_grad=True)
     small = mat[0].detach()
-    with kernels_of(file):
+    with served_by(file, "addmv"):
         for vec, alpha, expected in ((small, 1024, 128), (small * nan, 0, 0)):
             result = gemskit.addmv(small, mat, vec, alpha=alpha)
             assert torch.autograd.grad(result, mat, small * 0 + 128)[0].item() == expected
@@ -831,13 +926,11 @@ def test_the_gradient_of_mat_is_scaled_last_and_is_zero_for_alpha_0(file):
 @each_file
 def test_a_tensor_given_as_a_number_is_read_on_every_call(file):
     x, beta = ones(1, 1, device=DEVICE), tensor(2.0)
-    with kernels_of(file):
+    with served_by(file, "addmv"):
         assert [gemskit.addmv(x[0], x, x[0], beta=beta.add_(1)).item() for _ in range(2)] == [4, 5]
 
 
 V, M, SIGNAL = ones(3), ones(3, 3), ones(1, 1, 4)
-with warnings.catch_warnings(record=True):  # that nested tensors are a prototype
-    NESTED = torch.nested.nested_tensor([V, V[1:]])
 ERRORS = [  # op, arguments, the error, words in its message
     ("softmax", [M, 2], IndexError, r"dim .*\[-2, 1\].* 2"),
     ("softmax", [M, "1"], TypeError, "dim"),
@@ -846,7 +939,6 @@ ERRORS = [  # op, arguments, the error, words in its message
     ("softmax", [M, 0, True], RuntimeError, "half_to_float.*float32"),
     ("softmax", [M, 0, torch.int32], RuntimeError, "dtype.*int32"),
     ("softmax", [M.to_sparse()], RuntimeError, "input.*sparse"),
-    ("softmax", [NESTED], RuntimeError, "input.*nested"),
     ("softmax_backward", [M, V, 0], RuntimeError, r"grad_output.*\[3, 3\].*\[3\]"),
     ("softmax_backward", [M.half(), M, 0], RuntimeError, "grad_output.*float16"),
     ("softmax_backward", [M, M, -3], IndexError, "dim"),
@@ -880,42 +972,52 @@ ERRORS = [  # op, arguments, the error, words in its message
     ("unfold_backward", [M, [5], 0, 2**62, 1], RuntimeError, "size"),
     ("unfold_backward", [M, [5], 0, -3, 1], RuntimeError, "size.*-3"),
 ]  # fmt: skip
+ERRORS += [(f"log_{op}", *rest) for op, *rest in ERRORS if "softmax" in op]
+with_and_without_kernels = pytest.mark.parametrize("file", [FILES[0], "aten"])
 
 
-@pytest.mark.parametrize("file", [FILES[0], "aten"])
-@pytest.mark.parametrize("op, args, error, words", ERRORS, ids=[row[0] for row in ERRORS])
-def test_bad_input(file, op, args, error, words):
-    with routed_to(file) as paths, pytest.raises(error, match=words):
+@each_row(ERRORS, lambda row: row[0])
+@with_and_without_kernels
+def test_bad_input(file, row):
+    op, args, error, words = ERRORS[row]
+    with served_by(file) as paths, pytest.raises(error, match=words):
         getattr(gemskit, op)(*on_device(args))
     assert not paths
 
 
-@pytest.mark.parametrize("file", [FILES[0], "aten"])
-@pytest.mark.parametrize(
-    "out, keywords, error, words",
-    [
-        (zeros(4), {}, RuntimeError, r"out.*\[4\].*\[3\]"),
-        (zeros(3).half(), {}, RuntimeError, "out.*float16"),
-        (zeros(1).expand(3), {}, RuntimeError, "out is expanded"),
-        (zeros(3).requires_grad_(), {}, RuntimeError, "gradient"),
-        (zeros(3), {"beta": "1"}, TypeError, "beta"),
-        (zeros(3), {"alpha": 1j}, RuntimeError, "alpha"),
-    ],
-)
-def test_bad_out_is_left_alone(file, out, keywords, error, words):
-    [target] = on_device([out.detach()])
-    with routed_to(file), pytest.raises(error, match=words):
-        gemskit.addmv(
-            *on_device([V, M, V]), out=target.requires_grad_(out.requires_grad), **keywords
-        )
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@with_and_without_kernels
+def test_a_nested_tensor_is_refused(file):
+    nested = torch.nested.nested_tensor([V, V[1:]], device=DEVICE)
+    with served_by(file), pytest.raises(RuntimeError, match=r"input.*nested"):
+        gemskit.softmax(nested)
+
+
+BAD_OUTS = [  # out, keywords, the error, words in its message
+    (zeros(4), {}, RuntimeError, r"out.*\[4\].*\[3\]"),
+    (zeros(3).half(), {}, RuntimeError, "out.*float16"),
+    (zeros(1).expand(3), {}, RuntimeError, "out is expanded"),
+    (zeros(3).requires_grad_(), {}, RuntimeError, "gradient"),
+    (zeros(3), {"beta": "1"}, TypeError, "beta"),
+    (zeros(3), {"alpha": 1j}, RuntimeError, "alpha"),
+]
+
+
+@each_row(BAD_OUTS, lambda row: "addmv")
+@with_and_without_kernels
+def test_bad_out_is_left_alone(file, row):
+    out, keywords, error, words = BAD_OUTS[row]
+    target = on_device([out.detach()])[0].requires_grad_(out.requires_grad)
+    with served_by(file), pytest.raises(error, match=words):
+        gemskit.addmv(*on_device([V, M, V]), out=target, **keywords)
     assert not target.any()
 
 
-@pytest.mark.parametrize("file", [FILES[0], "aten"])
+@with_and_without_kernels
 def test_an_inference_tensor_is_no_out_outside_inference_mode(file):
     with torch.inference_mode():
         out = zeros(3, device=DEVICE)
-    with routed_to(file), pytest.raises(RuntimeError, match="out is an inference tensor"):
+    with served_by(file), pytest.raises(RuntimeError, match="out is an inference tensor"):
         gemskit.addmv(*on_device([V, M, V]), out=out)
     assert not out.any()
 
@@ -932,7 +1034,9 @@ def test_public_names_and_signatures():
         "addmv_out(input, mat, vec, *, beta=1, alpha=1, out=None)",
         "backend(device_or_tensor)",
         "disable()",
-        "enable(ops=None)",
+        "enable(ops=None, *, include=None, exclude=None)",
+        "log_softmax(input, dim=-1, half_to_float=False, *, dtype=None)",
+        "log_softmax_backward(grad_output, output, dim, input_dtype=None)",
         "slice_backward(grad_output, input_sizes, dim, start, end, step)",
         "slice_backward_out(grad_output, input_sizes, dim, start, end, step, out)",
         "softmax(input, dim=-1, half_to_float=False, *, dtype=None)",
@@ -940,5 +1044,167 @@ def test_public_names_and_signatures():
         "unfold_backward(grad_in, input_sizes, dim, size, step)",
         "upsample_nearest1d(input, output_size=None, scales=None)",
         "upsample_nearest1d_backward(grad_output, output_size, input_size, scales=None)",
-        "use_gems(ops=None)",
+        "use_gems(ops=None, *, include=None, exclude=None)",
     ]
+
+
+# ---- A process of their own ----------------------------------------------------------------------
+# Triton interprets either every kernel of a process or none, and the tests patch it and torch. So
+# pytest writes each test as a line of Python, `test_rank_64(file='nvidia')`, to a child process,
+# which prints whatever it has to say and then that line with "passed", "skipped" or "failed".
+
+pytestmark = pytest.mark.filterwarnings("ignore:::triton.runtime.interpreter")
+
+
+def pytest_load_initial_conftests():
+    """Called only under `-p test_gemskit`."""
+    settings.register_profile("fuzz", FRESH)
+    set_up()
+
+
+@pytest.fixture(scope="module")
+def child():
+    command = [sys.executable, "-u", __file__, "--call", "-"]
+    environment = os.environ | {"PYTHONSAFEPATH": "1"}  # a types.py beside us is not Python's
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=environment, text=True, bufsize=1, **pipes) as process:
+        yield process
+        process.kill()
+
+
+@pytest.fixture(autouse=True)
+def where_it_runs(request):
+    if request.config.pluginmanager.has_plugin("test_gemskit"):
+        set_up()
+        torch.manual_seed(0)
+        request.addfinalizer(torch.cuda.empty_cache)
+    else:
+        child, name = request.getfixturevalue("child"), request.function.__name__
+        request.node.obj = lambda **arguments: ask(child, f"{name}(**{arguments})")
+
+
+def ask(child, call):
+    said = ""
+    if child.poll() is None:
+        print(call, file=child.stdin)
+    for line in child.stdout:
+        if line == f"{call} passed\n":
+            return
+        if line == f"{call} skipped\n":
+            pytest.skip(said.strip().splitlines()[-1])
+        if line == f"{call} failed\n":
+            pytest.fail(said, pytrace=False)
+        said += line
+    pytest.fail(f"{said}The process that runs the tests ended with {child.wait()}", pytrace=False)
+
+
+def answer(call):
+    """Returns whether it did not fail."""
+    set_up()
+    torch.manual_seed(0)
+    try:
+        eval(call)
+        outcome = "passed"
+    except pytest.skip.Exception as reason:
+        print(reason)
+        outcome = "skipped"
+    except (Exception, pytest.fail.Exception):
+        traceback.print_exc()
+        outcome = "failed"
+    torch.cuda.empty_cache()
+    print(f"\n{call} {outcome}")
+    return outcome != "failed"
+
+
+# ---- Fuzzing -------------------------------------------------------------------------------------
+
+SHRINKING = 20  # seconds spent on making a failure smaller
+
+
+def fuzz_one_core(jobs, seconds, reports):
+    """Reports (file, paths) for each example that passes, and in the end any failure as text."""
+    torch.set_num_threads(1)
+    set_up()
+    deadline, failure = time.monotonic() + seconds, None
+
+    def holds(example):
+        nonlocal deadline, failure
+        file, case = example
+        try:
+            reports.put((file, check(case, file)))
+        except Exception:
+            deadline = deadline if failure else time.monotonic() + SHRINKING
+            again = shlex.join([sys.executable, __file__, "--call"]) + f' "check({case}, {file!r})"'
+            failure = f"{traceback.format_exc()}\nTo run it again:\n{again}"
+            raise
+        finally:
+            if time.monotonic() > deadline:
+                raise KeyboardInterrupt  # all that stops hypothesis early
+
+    each = [st.tuples(st.just(file), cases(op, dtype, file)) for file, op, dtype in jobs]
+    try:
+        for_all(st.one_of(each), holds, settings(FRESH, max_examples=10**9))
+    except BaseException as stop:
+        if failure:
+            reports.put(failure)
+        elif not isinstance(stop, KeyboardInterrupt):
+            raise
+
+
+def fuzz(jobs, seconds, cores):
+    """Returns what went wrong, if anything. A core keeps to a few jobs, to reuse its compiles."""
+    context = multiprocessing.get_context("spawn")
+    reports, workers = context.Queue(), []
+    for core in range(cores):
+        first, last = len(jobs) * core // cores, len(jobs) * (core + 1) // cores
+        arguments = (jobs[first : max(last, first + 1)], seconds, reports)
+        workers.append(context.Process(target=fuzz_one_core, args=arguments, daemon=True))
+        workers[-1].start()
+
+    passed, reached, start, shown = collections.Counter(), collections.Counter(), time.time(), 0
+    while any(worker.is_alive() for worker in workers) or not reports.empty():
+        with contextlib.suppress(queue.Empty):
+            if isinstance(report := reports.get(timeout=0.2), str):
+                return report
+            file, paths = report
+            passed[file] += 1
+            reached.update(f"{file} {path}" for path in set(paths))
+        if any(worker.exitcode for worker in workers):
+            break
+        if time.time() - start > shown + 5:
+            shown += 5
+            print(f"{shown} s: {passed.total()} examples passed", flush=True)
+    if crashes := [worker.exitcode for worker in workers if worker.exitcode]:
+        return f"A worker ended with {crashes[0]}"
+    for path, count in sorted(reached.items()):
+        print(f"{count:8} {path}")
+    print(f"{passed.total()} examples passed: {dict(passed)}")
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Fuzz the kernel files beside this one.")
+    parser.add_argument("seconds", type=float, nargs="?", default=360, help="by default 360")
+    parser.add_argument("--op", choices=OPS, help="only this op")
+    parser.add_argument("--file", choices=FILES, help="only this kernel file")
+    parser.add_argument("--cores", type=int, help="by default all, but one a GiB of GPU memory")
+    parser.add_argument("--call", help="instead run this call, or for - each line of stdin")
+    args = parser.parse_args()
+    if args.call:
+        calls = map(str.strip, sys.stdin) if args.call == "-" else [args.call]
+        sys.exit(sum(not answer(call) for call in calls) > 0)
+
+    ops = {file: ops_of(file) for file in FILES if file in set_up() and args.file in (None, file)}
+    jobs = [
+        job for job in EVERYTHING if job[1] in ops.get(job[0], []) and args.op in (None, job[1])
+    ]
+    if not jobs:
+        parser.error(f"no kernel file that runs here has {args.op or 'an op'}")
+    if not 0 < args.seconds < inf or (args.cores is not None and args.cores < 1):
+        parser.error("seconds and --cores must be positive")
+    room = torch.cuda.mem_get_info()[0] // 2**30 if DEVICE == "cuda" else inf
+    sys.exit(fuzz(jobs, args.seconds, args.cores or max(1, min(os.cpu_count(), room))))
+
+
+if __name__ == "__main__":
+    main()
