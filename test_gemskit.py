@@ -15,9 +15,9 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import faulthandler
 import functools
 import importlib
-import inspect
 import math
 import multiprocessing
 import os
@@ -33,7 +33,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 from torch import bfloat16, float16, float32, float64, ones, tensor, zeros
 
@@ -181,9 +181,12 @@ def served_by(file, *ops, **knobs):
         stack.callback(gemskit._plans.clear)
         WATCHERS.append(paths)
         stack.callback(WATCHERS.pop)
-        before = torch.are_deterministic_algorithms_enabled()
-        torch.use_deterministic_algorithms(True, warn_only=True)  # fills fresh tensors with NaN
-        stack.callback(torch.use_deterministic_algorithms, before, warn_only=before)
+        # Fills fresh tensors with NaN. The public function takes seconds to import torch.compile.
+        set_deterministic = functools.partial(
+            torch._C._set_deterministic_algorithms, warn_only=True
+        )
+        stack.callback(set_deterministic, torch.are_deterministic_algorithms_enabled())
+        set_deterministic(True)
         yield paths
     assert paths or not (kernels and ops), "no kernel ran"
     assert kernels or not paths, f"{paths} ran in place of aten"
@@ -1022,32 +1025,6 @@ def test_an_inference_tensor_is_no_out_outside_inference_mode(file):
     assert not out.any()
 
 
-def test_public_names_and_signatures():
-    def outline(name):
-        parameters = inspect.signature(getattr(gemskit, name)).parameters.values()
-        bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
-        return name + str(inspect.Signature(bare))
-
-    assert isinstance(gemskit.__version__, str)
-    assert list(map(outline, gemskit.__all__)) == [
-        "addmv(input, mat, vec, *, beta=1, alpha=1, out=None)",
-        "addmv_out(input, mat, vec, *, beta=1, alpha=1, out=None)",
-        "backend(device_or_tensor)",
-        "disable()",
-        "enable(ops=None, *, include=None, exclude=None)",
-        "log_softmax(input, dim=-1, half_to_float=False, *, dtype=None)",
-        "log_softmax_backward(grad_output, output, dim, input_dtype=None)",
-        "slice_backward(grad_output, input_sizes, dim, start, end, step)",
-        "slice_backward_out(grad_output, input_sizes, dim, start, end, step, out)",
-        "softmax(input, dim=-1, half_to_float=False, *, dtype=None)",
-        "softmax_backward(grad_output, output, dim, input_dtype=None)",
-        "unfold_backward(grad_in, input_sizes, dim, size, step)",
-        "upsample_nearest1d(input, output_size=None, scales=None)",
-        "upsample_nearest1d_backward(grad_output, output_size, input_size, scales=None)",
-        "use_gems(ops=None, *, include=None, exclude=None)",
-    ]
-
-
 # ---- A process of their own ----------------------------------------------------------------------
 # Triton interprets either every kernel of a process or none, and the tests patch it and torch. So
 # pytest writes each test as a line of Python, `test_rank_64(file='nvidia')`, to a child process,
@@ -1063,7 +1040,7 @@ def pytest_load_initial_conftests():
 
 
 @pytest.fixture(scope="module")
-def child():
+def gemskit_process():
     command = [sys.executable, "-u", __file__, "--call", "-"]
     environment = os.environ | {"PYTHONSAFEPATH": "1"}  # a types.py beside us is not Python's
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -1079,7 +1056,7 @@ def where_it_runs(request):
         torch.manual_seed(0)
         request.addfinalizer(torch.cuda.empty_cache)
     else:
-        child, name = request.getfixturevalue("child"), request.function.__name__
+        child, name = request.getfixturevalue("gemskit_process"), request.function.__name__
         request.node.obj = lambda **arguments: ask(child, f"{name}(**{arguments})")
 
 
@@ -1118,32 +1095,38 @@ def answer(call):
 
 # ---- Fuzzing -------------------------------------------------------------------------------------
 
-SHRINKING = 20  # seconds spent on making a failure smaller
+SHRINKING, HUNG = 20, 300  # seconds for making a failure smaller, and for one example
 
 
 def fuzz_one_core(jobs, seconds, reports):
     """Reports (file, paths) for each example that passes, and in the end any failure as text."""
     torch.set_num_threads(1)
-    set_up()
-    deadline, failure = time.monotonic() + seconds, None
+    deadline = failure = None
 
     def holds(example):
         nonlocal deadline, failure
         file, case = example
+        if deadline and time.monotonic() > deadline:
+            raise KeyboardInterrupt  # nothing else stops hypothesis early
+        faulthandler.dump_traceback_later(HUNG, exit=True)
         try:
             reports.put((file, check(case, file)))
-        except Exception:
-            deadline = deadline if failure else time.monotonic() + SHRINKING
-            again = shlex.join([sys.executable, __file__, "--call"]) + f' "check({case}, {file!r})"'
-            failure = f"{traceback.format_exc()}\nTo run it again:\n{again}"
+        except Exception as error:
+            if not (INTERPRETED or isinstance(error, AssertionError)):
+                deadline = time.monotonic()  # after a fault on a GPU, every call fails
+            elif not failure:
+                deadline = time.monotonic() + SHRINKING
+            command = shlex.join([sys.executable, __file__, "--call"])
+            failure = f'{traceback.format_exc()}\n{command} "check({case}, {file!r})"'
             raise
-        finally:
-            if time.monotonic() > deadline:
-                raise KeyboardInterrupt  # all that stops hypothesis early
+        deadline = deadline or time.monotonic() + seconds
 
     each = [st.tuples(st.just(file), cases(op, dtype, file)) for file, op, dtype in jobs]
+    endless = settings(
+        FRESH, max_examples=10**9, report_multiple_bugs=False, verbosity=Verbosity.quiet
+    )
     try:
-        for_all(st.one_of(each), holds, settings(FRESH, max_examples=10**9))
+        for_all(st.one_of(each), holds, endless)
     except BaseException as stop:
         if failure:
             reports.put(failure)

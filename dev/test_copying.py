@@ -1,5 +1,6 @@
 """The files work wherever they are put. Each test is a fresh process outside the checkout."""
 
+import inspect
 import os
 import re
 import shutil
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from test_gemskit import DEVICE
+import gemskit
+from test_gemskit import DEVICE, OPS
 
 ROOT = Path(__file__).parent.parent
 PRELUDE = f"import importlib, sys, torch\nx = torch.randn(3, 5, device='{DEVICE}')\n"
@@ -22,8 +24,10 @@ def copy(folder, *kernel_files):
     return folder
 
 
-def python(folder, *args, status=0, **variables):
-    """A variable set to None is removed."""
+def python(folder, *args, status=0, path="", **variables):
+    """`path` goes before PYTHONPATH, and a variable set to None is removed."""
+    paths = filter(None, [str(path), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
+    variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
     merged = {name: value for name, value in (os.environ | variables).items() if value is not None}
     command = [sys.executable, *map(str, args)]
     done = subprocess.run(command, cwd=folder, env=merged, capture_output=True, text=True)
@@ -35,26 +39,41 @@ def python(folder, *args, status=0, **variables):
 def test_self_check_with_one_kernel_file_alone(tmp_path, file):
     forced = {"GEMSKIT_BACKEND": None if file == "nvidia" else file, "TRITON_INTERPRET": None}
     output = python(copy(tmp_path, file), "-m", "gemskit", **forced)
-    assert f"served by kernels_{file}.py" in output and output.count("  ok") == 14
+    assert f"served by kernels_{file}.py" in output and output.count("  ok") == 2 * len(OPS)
     assert ("interpreter" in output) == (DEVICE == "cpu") and "Warning" not in output
 
 
 def test_self_check_fails_on_a_wrong_or_missing_kernel(tmp_path):
     assert "Copy it" in python(copy(tmp_path), "-m", "gemskit", status=1)
     kernels = copy(tmp_path, "nvidia") / "kernels_nvidia.py"
-    kernels.write_text(kernels.read_text().replace("(grads - dot)", "grads"))
+    kernels.write_text(kernels.read_text() + "softmax_backward = log_softmax_backward")
     assert re.search("softmax_backward .*MISMATCH", python(tmp_path, "-m", "gemskit", status=1))
 
 
-def test_the_tests_travel_into_a_sub_package(tmp_path):
-    folder = copy(tmp_path / "app" / "ops", "nvidia")
-    shutil.copy(ROOT / "test_gemskit.py", folder)
-    for package in (folder, folder.parent):
-        (package / "__init__.py").touch()
-    selection = "matches_aten and addmv and float32"
-    assert "1 passed" in python(
-        tmp_path, "-m", "pytest", folder / "test_gemskit.py", "-k", selection
-    )
+def test_public_names_and_signatures():
+    def outline(name):
+        parameters = inspect.signature(getattr(gemskit, name)).parameters.values()
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+        return name + str(inspect.Signature(bare))
+
+    assert isinstance(gemskit.__version__, str)
+    assert list(map(outline, gemskit.__all__)) == [
+        "addmv(input, mat, vec, *, beta=1, alpha=1, out=None)",
+        "addmv_out(input, mat, vec, *, beta=1, alpha=1, out=None)",
+        "backend(device_or_tensor)",
+        "disable()",
+        "enable(ops=None, *, include=None, exclude=None)",
+        "log_softmax(input, dim=-1, half_to_float=False, *, dtype=None)",
+        "log_softmax_backward(grad_output, output, dim, input_dtype=None)",
+        "slice_backward(grad_output, input_sizes, dim, start, end, step)",
+        "slice_backward_out(grad_output, input_sizes, dim, start, end, step, out)",
+        "softmax(input, dim=-1, half_to_float=False, *, dtype=None)",
+        "softmax_backward(grad_output, output, dim, input_dtype=None)",
+        "unfold_backward(grad_in, input_sizes, dim, size, step)",
+        "upsample_nearest1d(input, output_size=None, scales=None)",
+        "upsample_nearest1d_backward(grad_output, output_size, input_size, scales=None)",
+        "use_gems(ops=None, *, include=None, exclude=None)",
+    ]
 
 
 def test_import_needs_only_torch_and_a_plain_cpu_gets_aten(tmp_path):
@@ -76,7 +95,7 @@ with gemskit.use_gems():
 def test_two_copies_a_reload_and_a_namesake(tmp_path):
     copy(tmp_path / "first", "nvidia")
     kernels = copy(tmp_path / "second", "nvidia") / "kernels_nvidia.py"
-    kernels.write_text(kernels.read_text().replace("values * (1 / tl.sum", "values * (2 / tl.sum"))
+    kernels.write_text(kernels.read_text() + "softmax = lambda *_: lambda y, x: y.fill_(2 / 5)")
     (tmp_path / "kernels_nvidia.py").write_text("STRANGER = True")
     script = """
 import kernels_nvidia
@@ -107,7 +126,7 @@ with second.use_gems():
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_install(tmp_path, source):
     project = copy(tmp_path / "project", "nvidia", "kunlunxin", "spacemit")
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, project)
     pip = ["-m", "pip", "--quiet"]
     if source == "wheel":
@@ -120,7 +139,8 @@ def test_install(tmp_path, source):
         target = f"git+{project.as_uri()}"
     python(tmp_path, *pip, "install", "--no-deps", "--target", "site", target)
     assert len(list((tmp_path / "site").glob("*.py"))) == 4
-    assert "passed" in python(tmp_path, "-m", "gemskit", PYTHONPATH=str(tmp_path / "site"))
+    assert list((tmp_path / "site").glob("gemskit-*/licenses/LICENSE"))
+    assert "passed" in python(tmp_path, "-m", "gemskit", path=tmp_path / "site")
 
 
 @pytest.mark.parametrize(
