@@ -1,9 +1,11 @@
 """How one workload is checked and timed on the GPU."""
 
+import dataclasses
 import itertools
 import math
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,15 @@ from workloads import Workload
 ROTATION_BYTES = 400e6  # eight times an H100's L2, so that no input is still there on its next turn
 BOUNDS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5, torch.float64: 1e-13}
 PEER_BOUND = 0.05  # a peer is only asked not to be plainly wrong
+SLOW_SECONDS = 0.003  # beside this, a launch costs too little to need a graph
+
+Row = dict[str, Any]  # one line of a mode's results. It has a "failure" if something went wrong
+
+
+def failure(cause: BaseException) -> str:
+    """One line for the report. The traceback goes to stderr."""
+    traceback.print_exception(cause, limit=-4)
+    return f"{type(cause).__name__}: {' '.join(str(cause).split())[:200]}"
 
 
 def graph_us(function: Callable[..., Tensor], sets: Sequence[Sequence[Tensor]]) -> float:
@@ -31,7 +42,7 @@ def graph_us(function: Callable[..., Tensor], sets: Sequence[Sequence[Tensor]]) 
     start = time.perf_counter()
     graph.replay()
     torch.cuda.synchronize()
-    replays = 15 if time.perf_counter() - start < 0.02 else 1
+    replays = min(max(int(0.02 / (time.perf_counter() - start)), 3), 15)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     graph.replay()  # keeps the GPU busy while the timed replays are queued
     events[0].record()
@@ -53,15 +64,10 @@ def wall_seconds(function: Callable[..., object], inputs: Sequence[Tensor], call
     return (time.perf_counter() - start) / calls
 
 
-def host_us(functions: Sequence[Callable[..., Tensor]], inputs: Sequence[Tensor]) -> list[float]:
-    """Median wall time of each function. They take turns, because a host's speed drifts."""
-    rounds = [[wall_seconds(function, inputs, 300) for function in functions] for _ in range(31)]
-    return [statistics.median(times) * 1e6 for times in zip(*rounds, strict=True)]
-
-
 def footprint(workload: Workload) -> tuple[list[tuple[Tensor, ...]], int, int]:
     """Sets of inputs to rotate over, the bytes that a call must move, and its scratch bytes."""
     inputs = workload.inputs("cuda")
+    workload.gemskit()(*inputs)  # compiling makes garbage, and its collection may free tensors
     torch.cuda.reset_peak_memory_stats()
     result = workload.gemskit()(*inputs)
     stats = torch.cuda.memory_stats()
@@ -75,25 +81,63 @@ def error(result: Tensor, expected: Tensor) -> float:
     return float((result - expected).abs_().max() / expected.abs().max())
 
 
-def measure(workload: Workload, peers: Sequence[str]) -> dict[str, Any]:
+def free_cache(limit: int) -> None:
+    """Each graph leaves memory behind, and a capture cannot reclaim it. But freeing is slow."""
+    if torch.cuda.memory_reserved() > limit:
+        torch.cuda.empty_cache()
+
+
+def measure(workload: Workload, peers: Sequence[str]) -> Row:
     """Microseconds for the copy, gemskit and each peer, or in a word why a peer has no time."""
-    sets, moved, scratch = footprint(workload)
-    expected, result = workload.reference(*sets[0]), workload.gemskit()(*sets[0])
-    if not error(result, expected) <= BOUNDS[result.dtype]:
-        raise SystemExit(f"{workload.op} {workload.name}: off by {error(result, expected):.1e}")
-    buffers = [(torch.randn(moved // 8, device="cuda"),) for _ in sets]
-    times: dict[str, float | str] = {
-        "copy": min(graph_us(torch.clone, buffers), graph_us(torch.neg, buffers)),
-        "gemskit": graph_us(workload.gemskit(), sets),
-    }
+    row = workload.fields() | {"group": workload.group, "extra": workload.extra}
+    try:
+        free_cache(torch.cuda.get_device_properties().total_memory // 4)
+        sets, moved, scratch = footprint(workload)
+        expected, result = workload.reference(*sets[0]), workload.gemskit()(*sets[0])
+        if not error(result, expected) <= BOUNDS[result.dtype]:
+            return row | {"failure": f"off by {error(result, expected):.1e}"}
+        buffers = [(torch.randn(moved // 8, device="cuda"),) for _ in sets]
+        times: dict[str, float | str] = {
+            "copy": min(graph_us(torch.clone, buffers), graph_us(torch.neg, buffers)),
+            "gemskit": graph_us(workload.gemskit(), sets),
+        }
+    except Exception as cause:
+        return row | {"failure": failure(cause)}
     for name in peers:
-        if function := PEERS[name](workload):
-            try:
-                right = error(function(*sets[0]), expected) <= PEER_BOUND
-            except Exception:  # the peer's failure is a result
-                times[name] = "raises"
-            else:
-                times[name] = graph_us(function, sets) if right else "wrong"
-    torch.cuda.empty_cache()
-    row = {"op": workload.op, "name": workload.name, "extra": workload.extra}
+        try:
+            if function := PEERS[name](workload):
+                # aten is the baseline even where it rounds an index differently.
+                right = name == "aten" or error(function(*sets[0]), expected) <= PEER_BOUND
+                times[name] = _peer_us(function, sets) if right else "wrong"
+        except Exception as cause:  # the peer's failure is a result
+            times[name], row[f"{name} raises"] = "raises", repr(cause)[:200]
     return row | {"us": times, "scratch": scratch / moved}
+
+
+def _peer_us(function: Callable[..., Tensor], sets: Sequence[Sequence[Tensor]]) -> float:
+    """As `graph_us`, but the best of three eager calls if each takes milliseconds."""
+    times = []
+    for inputs in sets[:3]:
+        times.append(wall_seconds(function, inputs, 1))
+        if times[-1] < SLOW_SECONDS:
+            return graph_us(function, sets)
+    return min(times) * 1e6
+
+
+def growth(workload: Workload) -> Row:
+    """By what factor time and memory grow at ten times the batch."""
+    row = {"op": workload.op, "workload": workload.name}
+    shape = list(workload.shape)
+    shape[workload.dim == 0] *= 10
+    try:
+        time_1, memory_1 = _cost(workload)
+        time_10, memory_10 = _cost(dataclasses.replace(workload, shape=shape))
+    except Exception as cause:
+        return row | {"failure": failure(cause)}
+    return row | {"time": time_10 / time_1, "memory": memory_10 / memory_1}
+
+
+def _cost(workload: Workload) -> tuple[float, int]:
+    free_cache(2**32)
+    sets, moved, scratch = footprint(workload)
+    return graph_us(workload.gemskit(), sets), moved + scratch

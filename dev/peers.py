@@ -33,6 +33,17 @@ def _liger(workload: Workload) -> Function | None:
     return lambda g, y: liger._softmax_backward(g, y, *liger.calculate_settings(y.size(-1)), False)
 
 
+def _quack(workload: Workload) -> Function | None:
+    """It takes matrices whose rows are whole vectors of 16 bytes."""
+    if not workload.op.startswith("softmax") or workload.dim != -1 or workload.half_to_float:
+        return None
+    if workload.shape[-1] * getattr(torch, workload.dtype).itemsize % 16:
+        return None
+    quack = importlib.import_module("quack.softmax")
+    function = quack.softmax_fwd if workload.op == "softmax" else quack.softmax_bwd
+    return lambda *inputs: function(*(x.flatten(0, -2) for x in inputs)).view_as(inputs[0])
+
+
 PEERS: dict[str, Callable[[Workload], Function | None]] = {
     "aten": Workload.aten,
     "compile": _compiled,
@@ -41,3 +52,5 @@ if importlib.util.find_spec("flag_gems"):
     PEERS["FlagGems"] = _flag_gems
 if importlib.util.find_spec("liger_kernel"):
     PEERS["Liger"] = _liger
+if importlib.util.find_spec("quack"):
+    PEERS["QuACK"] = _quack

@@ -1,12 +1,12 @@
-"""Workloads of one size and many shapes, to find the cliffs between the benchmark's rows."""
+"""Workloads of one size and many shapes, to find cliffs and extremes that random calls miss."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from workloads import Workload
 
 BYTES = 2**27  # in each workload's largest tensor
+DTYPE = "bfloat16"  # a half type has the least time for each element, and the most to align
 
 # Each power of two is where a tile is full, and one more is where the next is emptiest.
 LENGTHS = sorted(
@@ -24,37 +24,32 @@ WINDOWS += [(64, 3), (64, 8), (255, 5), (400, 160), (1024, 1), (1024, 16), (1024
 
 def workloads() -> Iterator[Workload]:
     """Each is named "<series> <point>"."""
-    for dtype, count in (("bfloat16", BYTES // 2), ("float32", BYTES // 4)):
-        for op in ("softmax", "softmax_backward"):
-            for n in LENGTHS:
-                yield Workload(op, f"last-axis {dtype} {n}", dtype, [count // n, n])
-            for n in STRIDED_LENGTHS:
-                yield Workload(op, f"strided {dtype} {n}", dtype, [n, count // n // 8 * 8], dim=0)
-        for layout in ("contiguous", "transposed"):
-            for n in COLUMNS:
-                yield Workload("addmv", f"{layout} {dtype} {n}", dtype, [count // n, n], layout)
-        for op in ("upsample_nearest1d", "upsample_nearest1d_backward"):
-            for ratio in RATIOS:
-                inputs = 4000 if ratio < 100 else 400
-                outputs = round(inputs * ratio)
-                shape = [1, count // max(inputs, outputs), inputs]
-                yield Workload(op, f"ratio {dtype} {ratio:.3g}", dtype, shape, output_size=outputs)
-        for layout, dim, (n, step) in itertools.product(
-            ("contiguous", "transposed"), (0, 1), SLICES
-        ):
-            name, shape = f"{layout} dim-{dim} {dtype} {n}/{step}", [count // n // 8 * 8] * 2
-            shape[dim] = n
-            yield Workload(
-                "slice_backward", name, dtype, shape, layout, dim, start=1, end=n, step=step
-            )
-        for size, step in WINDOWS:
-            shape = [count // max((16384 - size) * size // step, 16384), 16384]
-            name = f"window/step {dtype} {size}/{step}"
-            yield Workload("unfold_backward", name, dtype, shape, dim=1, size=size, step=step)
+    count = BYTES // 2
+    for op in ("softmax", "softmax_backward"):
+        for n in LENGTHS:
+            yield Workload(op, f"last-axis {DTYPE} {n}", DTYPE, [count // n, n])
+    for n in STRIDED_LENGTHS:
+        yield Workload("softmax", f"strided {DTYPE} {n}", DTYPE, [n, count // n // 8 * 8], dim=0)
+    for layout in ("contiguous", "transposed"):
+        for n in COLUMNS:
+            yield Workload("addmv", f"{layout} {DTYPE} {n}", DTYPE, [count // n, n], layout)
+    for op in ("upsample_nearest1d", "upsample_nearest1d_backward"):
+        for ratio in RATIOS:
+            inputs = 4000 if ratio < 100 else 400
+            outputs = round(inputs * ratio)
+            shape = [1, count // max(inputs, outputs), inputs]
+            yield Workload(op, f"ratio {DTYPE} {ratio:.3g}", DTYPE, shape, output_size=outputs)
+    for n, step in SLICES:
+        name, shape = f"length/step {DTYPE} {n}/{step}", [count // n // 8 * 8, n]
+        yield Workload("slice_backward", name, DTYPE, shape, dim=1, start=1, end=n, step=step)
+    for size, step in WINDOWS:
+        name = f"window/step {DTYPE} {size}/{step}"
+        shape = [count // max((16384 - size) * size // step, 16384), 16384]
+        yield Workload("unfold_backward", name, DTYPE, shape, dim=1, size=size, step=step)
 
 
 def charted(op: str, name: str) -> bool:
-    return op == "softmax" and name.startswith("last-axis bfloat16")
+    return op == "softmax" and name.startswith("last-axis")
 
 
 def chart(rows: list[dict[str, Any]], card: str, path: str) -> None:
@@ -64,9 +59,10 @@ def chart(rows: list[dict[str, Any]], card: str, path: str) -> None:
     times = {
         int(row["name"].split()[-1]): row["us"] for row in rows if charted(row["op"], row["name"])
     }
+    timed = dict.fromkeys(name for row in times.values() for name in row if name != "copy")
     figure, panels = pyplot.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
     for odd, axes in enumerate(panels):
-        for name in [name for name in times[min(times)] if name != "copy"]:
+        for name in timed:
             lengths = [n for n in times if n % 2 == odd and isinstance(times[n].get(name), float)]
             axes.plot(
                 lengths,
@@ -80,6 +76,6 @@ def chart(rows: list[dict[str, Any]], card: str, path: str) -> None:
         axes.set(xlabel=f"{'odd' if odd else 'even'} row length", ylim=(0, 1.05))
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("share of copy")
-    figure.suptitle(f"softmax of {BYTES >> 20} MiB of bfloat16 on an {card}", fontsize=11)
+    figure.suptitle(f"softmax of {BYTES >> 20} MiB of {DTYPE} on an {card}", fontsize=11)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)

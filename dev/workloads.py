@@ -67,6 +67,11 @@ class Workload:
             "unfold_backward": (self.shape, self.dim, self.size, self.step),
         }[self.op.removeprefix("log_")]
 
+    def fields(self) -> dict[str, Any]:
+        """Those that are not at their default, as in a row of workloads.jsonl."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
     def bind(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         options = self.options()
         return lambda *tensors: function(*tensors, *options)
@@ -92,12 +97,20 @@ class Workload:
         return self.bind(direct.get(self.op) or getattr(aten, self.op).default)
 
     def reference(self, *tensors: Tensor) -> Tensor:
+        """In float64, and clear of the shapes on which aten takes a thousand times too long."""
         wide = [tensor.double() for tensor in tensors]
-        if self.op == "upsample_nearest1d_backward":  # aten's is not always the transpose
-            index = torch.arange(self.shape[2], dtype=torch.float32, device=wide[0].device)
-            source = aten.upsample_nearest1d(index[None, None], [self.output_size]).long().flatten()
-            return wide[0].new_zeros(self.shape).index_add_(2, source, wide[0])
-        return dataclasses.replace(self, dtype="float64", half_to_float=False).aten()(*wide)
+        if self.op.startswith("upsample"):
+            import test_gemskit  # here, so that only checking a result needs pytest and hypothesis
+
+            if self.op == "upsample_nearest1d_backward":
+                return test_gemskit.upsample_backward_reference(*wide, *self.options())[0]
+            sources = test_gemskit.sources(self.shape[2], [self.output_size], None, wide[0].device)
+            return wide[0][..., sources]
+        exact = dataclasses.replace(self, dtype="float64", half_to_float=False)
+        if "softmax" in self.op:
+            rows = [tensor.movedim(self.dim, -1) for tensor in wide]
+            return dataclasses.replace(exact, dim=-1).aten()(*rows).movedim(-1, self.dim)
+        return exact.aten()(*wide)
 
 
 def _random(shape: Sequence[int], layout: str, dtype: torch.dtype, device: str) -> Tensor:
