@@ -1,73 +1,70 @@
 # SPDX-License-Identifier: Apache-2.0
-"""gemskit: Triton kernels for softmax, addmv, nearest upsampling and the gradients of slice and
-unfold, with aten's answers.
+"""gemskit: Triton kernels for softmax, log_softmax, addmv, nearest upsampling and the gradients of
+slice and unfold, with the answers of aten, which is PyTorch's own library of ops.
 
 Copy this file and the one for your device (kernels_nvidia.py, kernels_kunlunxin.py or
-kernels_spacemit.py) into one folder. `python -m gemskit` checks the copy.
+kernels_spacemit.py) into one folder. `python gemskit.py` checks the copy.
 
     from gemskit import softmax, use_gems
 
     probs = softmax(logits, -1)     # call an op yourself,
-    with use_gems():                # or let torch's own calls reach the kernels
+    with use_gems() as served:      # or turn on "the switch": torch's own calls reach the kernels
         model(batch).backward()
+    print(served)                   # how many did, by op
 
-The ops are softmax, softmax_backward, addmv, upsample_nearest1d, upsample_nearest1d_backward,
-slice_backward and unfold_backward. Each means what aten's op of that name means, takes any strides,
-returns a contiguous result, has gradients of any order, and gives the same bits on every run. Sums
-run in float32 (float64 for float64) and are rounded once. Bad input raises before anything is
-written. Each op's docstring says where it differs from aten on purpose.
+Each op means what aten's op of that name means, takes any strides, returns a contiguous result, has
+gradients of any order, and gives the same bits on every run. Sums run in float32 (float64 for
+float64) and are rounded once. Bad input raises before anything is written. An op's docstring says
+where it differs from aten on purpose.
 
-`backend(tensor)` names what serves a device. aten serves devices and dtypes that no kernel file
-takes, as well as torch.func, forward-mode AD, tracing and tensor subclasses. An accelerator whose
-kernels cannot start gets aten and one warning. Two environment variables, read at the first call:
+aten serves the devices, dtypes and ops that no kernel file takes, as well as torch.func,
+forward-mode AD, jit.trace and tensor subclasses. An accelerator whose kernels cannot start gets
+aten and one warning. Two environment variables are read at the first call:
 
     GEMSKIT_BACKEND=nvidia|kunlunxin|spacemit|aten    force the choice; failing is then an error
     TRITON_INTERPRET=1                                run the kernels on a CPU, slowly
 
-Read on as far as you need: 1. the functions, 2. what each op means, 3. how a call runs, 4. the
-switch, 5. which file serves a device, 6. the self-check.
+Read as far as you need: 1. the public functions, 2. what each op means, 3. how a call runs,
+4. the switch, 5. which file serves a device, 6. the self-check.
 """
 
 import contextlib
 import ctypes
 import dataclasses
 import functools
-import importlib
+import importlib.machinery
 import importlib.util
-import itertools
-import math
 import operator
 import os
 import platform
+import re
 import shutil
 import sys
+import tempfile
 import threading
 import time
+import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import torch.fx
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
+from torch.utils._contextlib import _DecoratorContextManager
 
 __version__ = "0.1.0"
 __all__ = [
     "addmv", "addmv_out", "backend", "disable", "enable", "log_softmax", "log_softmax_backward",
-    "slice_backward", "slice_backward_out",
-    "softmax", "softmax_backward", "unfold_backward", "upsample_nearest1d",
-    "upsample_nearest1d_backward", "use_gems",
+    "slice_backward", "slice_backward_out", "softmax", "softmax_backward", "unfold_backward",
+    "upsample_nearest1d", "upsample_nearest1d_backward", "use_gems",
 ]  # fmt: skip
 
-_aten = torch.ops.aten
-_Launcher = Callable[..., object]
-_SIZES = (list, tuple)  # torch.Size is a tuple
-_HALVES = (torch.float16, torch.bfloat16)
-_NARROW = (*_HALVES, torch.float32)  # what a kernel may widen, and what autocast recasts
-
-# ---- 1. The functions ----------------------------------------------------------------------------
+# ---- 1. The public functions ---------------------------------------------------------------------
 
 
 def softmax(
@@ -82,7 +79,14 @@ def softmax(
     `dtype`, which may also come third, is the result's; widening costs no pass of its own.
     `half_to_float` turns float16 or bfloat16 into float32, on every device.
     """
-    return _run_softmax(_softmax, input, dim, half_to_float, dtype)
+    return _run_softmax("softmax", input, dim, half_to_float, dtype)
+
+
+def softmax_backward(
+    grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype | None = None
+) -> Tensor:
+    """output * (grad_output - (grad_output * output).sum(dim)), in `input_dtype`."""
+    return _run("softmax_backward", (grad_output, output), dim, input_dtype)
 
 
 def log_softmax(
@@ -92,39 +96,15 @@ def log_softmax(
     *,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The log of softmax, which stays finite where softmax underflows."""
-    return _run_softmax(_log_softmax, input, dim, half_to_float, dtype)
+    """input - log(exp(input).sum(dim)), finite even where softmax is 0. Arguments are softmax's."""
+    return _run_softmax("log_softmax", input, dim, half_to_float, dtype)
 
 
 def log_softmax_backward(
     grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """The gradient of log_softmax's input, in `input_dtype`, from log_softmax's `output`."""
-    return _run(_log_softmax_backward, grad_output, output, dim, input_dtype)
-
-
-def _run_softmax(op: Any, input: Tensor, dim: int, half_to_float: Any, dtype: Any) -> Tensor:
-    if isinstance(half_to_float, torch.dtype) and dtype is None:
-        half_to_float, dtype = False, half_to_float
-    if half_to_float not in (True, False, None):
-        raise TypeError(f"half_to_float must be True or False, not {half_to_float!r}")
-    if dtype is None and (half_to_float or _autocast(input)):
-        dtype = torch.float32
-    if dtype is not None:
-        _check_tensors(input=input)
-        _check_float("dtype", dtype)
-        if half_to_float and (input.dtype not in _HALVES or dtype != torch.float32):
-            raise RuntimeError(f"half_to_float cannot turn {input.dtype} into {dtype}")
-        if input.dtype not in _NARROW or dtype.itemsize <= input.itemsize:
-            input = input.to(dtype)
-    return _run(op, input, dim, dtype)
-
-
-def softmax_backward(
-    grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype | None = None
-) -> Tensor:
-    """The gradient of softmax's input, in `input_dtype`, from softmax's `output`."""
-    return _run(_softmax_backward, grad_output, output, dim, input_dtype)
+    """grad_output - exp(output) * grad_output.sum(dim), in `input_dtype`."""
+    return _run("log_softmax_backward", (grad_output, output), dim, input_dtype)
 
 
 def addmv(
@@ -140,12 +120,7 @@ def addmv(
 
     Unlike in aten, beta and alpha keep the precision of the sum, and `out` may alias any input.
     """
-    if out is not None:
-        return _run_into(out, _addmv, input, mat, vec, beta, alpha)
-    if torch.is_autocast_enabled():
-        low = torch.get_autocast_dtype("cuda")
-        input, mat, vec = (x.to(low) if _autocast(x) else x for x in (input, mat, vec))
-    return _run(_addmv, input, mat, vec, beta, alpha)
+    return _run_addmv(input, mat, vec, beta, alpha, out)
 
 
 addmv_out = addmv
@@ -156,10 +131,10 @@ def upsample_nearest1d(
 ) -> Tensor:
     """Stretch (batch, channels, I) to O outputs, by default int(I * scales) of them.
 
-    Output o reads min(floor(float32(o) * r), I - 1), where r is 1 / scales if `scales` is positive
-    and I / O otherwise, in float32.
+    Output o reads min(floor(float32(o) * ratio), I - 1), where the ratio is 1 / scales if `scales`
+    is positive and I / O otherwise, in float32.
     """
-    return _run(_upsample, input.float() if _autocast(input) else input, output_size, scales)
+    return _run_upsample(input, output_size, scales)
 
 
 def upsample_nearest1d_backward(
@@ -169,7 +144,7 @@ def upsample_nearest1d_backward(
     scales: float | None = None,
 ) -> Tensor:
     """The gradient of upsample_nearest1d's input. Unlike aten's, always the exact transpose."""
-    return _run(_upsample_backward, grad_output, output_size, input_size, scales)
+    return _run("upsample_nearest1d_backward", (grad_output,), output_size, input_size, scales)
 
 
 def slice_backward(
@@ -184,11 +159,7 @@ def slice_backward(
 
     Unlike in aten, the bounds follow all of Python's rules: None and negative steps work.
     """
-    if step is None or (step := _integer("step", step)) >= 0:
-        return _run(_slice_backward, grad_output, input_sizes, dim, start, end, step)
-    start = None if start is None else -1 - _integer("start", start)  # the same slice, mirrored
-    end = None if end is None else -1 - _integer("end", end)
-    return _run(_slice_backward, grad_output, input_sizes, dim, start, end, -step).flip(dim)
+    return _run_slice(grad_output, input_sizes, dim, start, end, step)
 
 
 def slice_backward_out(
@@ -201,9 +172,7 @@ def slice_backward_out(
     out: Tensor,
 ) -> Tensor:
     """slice_backward, written into `out`."""
-    if step is None or (step := _integer("step", step)) >= 0:
-        return _run_into(out, _slice_backward, grad_output, input_sizes, dim, start, end, step)
-    return _assign(out, slice_backward(grad_output, input_sizes, dim, start, end, step))
+    return _run_slice_into(out, grad_output, input_sizes, dim, start, end, step)
 
 
 def unfold_backward(
@@ -213,30 +182,77 @@ def unfold_backward(
 
     Unlike aten, it sums half types in float32 and refuses a `grad_in` of the wrong shape.
     """
-    return _run(_unfold_backward, grad_in, input_sizes, dim, size, step)
+    return _run("unfold_backward", (grad_in,), input_sizes, dim, size, step)
+
+
+_Names = Iterable[str] | str | None
+
+
+def enable(ops: _Names = None, *, include: _Names = None, exclude: _Names = None) -> None:
+    """Send torch's own calls of `ops` (by default all), less `exclude`, to the kernels.
+
+    It holds in every thread, and a call that the kernels do not take still reaches aten. `include`
+    is FlagGems' word for `ops`, and as there it overrides `exclude`. Needs torch 2.9.
+    """
+    names = _select(ops, include, exclude)
+    _want(names, names)
+
+
+def disable() -> None:
+    """Give every op back to aten."""
+    _want_nothing()
+
+
+def use_gems(ops: _Names = None, *, include: _Names = None, exclude: _Names = None) -> "_Block":
+    """`enable` for a `with` block or a decorated function.
+
+    The block gets a Counter of the calls that kernels serve while it is open, by op. An op stays on
+    while another block or `enable` still wants it.
+    """
+    return _Block(_select(ops, include, exclude))
+
+
+def backend(device_or_tensor: torch.device | str | int | Tensor) -> str:
+    """What serves a device: "nvidia", "kunlunxin", "spacemit" or "aten"."""
+    device = device_or_tensor
+    return _choose(device.device if isinstance(device, Tensor) else torch.device(device))[0]
 
 
 # ---- 2. What each op means -----------------------------------------------------------------------
 #
-# An op is one function. It checks its arguments, tensors first, and describes the call. It reads no
-# data and launches nothing, so the same function serves eager calls, compilers and the switch.
+# An op is one function that checks its arguments, tensors first, and describes the call. It reads
+# no data and launches nothing, so it serves eager calls, compilers and the switch alike. Beside it
+# is its gradient, which calls other ops through the `run` that it is handed.
+#
+# Casts and mirrored slices come before the op, in a small _run_<op>. Each _run function is marked
+# torch.fx.wrap: fx records the call as one node, so the checks see real tensors at each run.
+
+_aten = torch.ops.aten
+_SIZES = (list, tuple, torch.Size)
+_HALVES = (torch.float16, torch.bfloat16)
+_NARROW = (*_HALVES, torch.float32)  # what a kernel may widen, and what autocast recasts
+_Launcher = Callable[..., object]  # launch(out, *tensors) fills `out`
+_Run = Callable[..., Tensor]  # run(name, tensors, *options)
 
 
 class _Call(NamedTuple):
+    """What an op makes of its arguments."""
+
     args: tuple  # in the form of the op's schema
     shape: Sequence[int]  # of the result
     dtype: torch.dtype
-    kernel: Callable[[ModuleType], _Launcher]  # asks a kernel file for a launcher
-    aten: Callable[..., Tensor]  # gives the same result from `args`
+    kernel: Callable[[Callable], _Launcher]  # asks a kernel file's planner for a launcher
+    aten: Callable[[], Tensor]  # from the caller's own arguments, so that a trace fits new sizes
 
 
 @dataclasses.dataclass(eq=False)
 class _Op:
+    name: str
+    schema: str  # saved programs depend on it
+    count: int  # of tensor arguments
     describe: Callable[..., _Call]
-    schema: str
-    count: int  # of tensors
-    gradient: Callable[..., tuple]  # (run, ctx, grad, *options), where `run` runs other ops
-    saves: tuple[int, ...]  # for the gradient: places in (*args, result)
+    gradient: Callable[..., tuple]  # (run, ctx, grad, *options), where ctx is filled by _save
+    saves: Callable[..., tuple]  # (needs, result, *tensors): what the needed gradients read
     integers: tuple[torch.dtype, ...]  # the dtypes that it takes besides floats
     registered: Any = None  # its overload in torch.ops.gemskit
 
@@ -244,259 +260,383 @@ class _Op:
 _OPS: dict[str, _Op] = {}
 
 
-def _op(schema: str, gradient: Callable, saves: tuple = (), integers: tuple = ()) -> Callable:
-    name, count = schema.split("(")[0], schema.count("Tensor ")
-    return lambda f: _OPS.setdefault(name, _Op(f, schema, count, gradient, saves, integers))
+def _define(
+    signature: str,
+    describe: Callable[..., _Call],
+    gradient: Callable[..., tuple],
+    saves: Callable[..., tuple] = lambda *_: (),
+    integers: tuple[torch.dtype, ...] = (),
+) -> None:
+    name, count = signature.split("(")[0], signature.count("Tensor ")
+    _OPS[name] = _Op(name, f"{signature} -> Tensor", count, describe, gradient, saves, integers)
 
 
-def _softmax_gradient(run: Callable, ctx: Any, grad: Tensor, dim: int, dtype: Any) -> tuple:
-    return (run(_softmax_backward, grad, *ctx.saved_tensors, dim, ctx.dtype),)
+# softmax and log_softmax
 
 
-@_op("softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor", _softmax_gradient, saves=(-1,))
-def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None) -> _Call:
+@torch.fx.wrap
+def _run_softmax(name: str, input: Tensor, dim: int, half_to_float: Any, dtype: Any) -> Tensor:
+    if half_to_float is False and dtype is None and not torch.is_autocast_enabled():
+        return _run(name, (input,), dim, None)
+    if isinstance(half_to_float, torch.dtype) and dtype is None:
+        half_to_float, dtype = False, half_to_float
+    if half_to_float not in (True, False, None):
+        raise TypeError(f"half_to_float must be True or False, not {half_to_float!r}")
+    if dtype is None and (half_to_float or _autocasts(input)):
+        dtype = torch.float32
+    if dtype is not None:
+        _check_tensors(input=input)
+        _check_float("dtype", dtype)
+        if half_to_float and (input.dtype not in _HALVES or dtype != torch.float32):
+            raise RuntimeError(f"half_to_float cannot turn {input.dtype} into {dtype}")
+        if input.dtype not in _NARROW or dtype.itemsize <= input.itemsize:  # kernels only widen
+            input = input.to(dtype)
+    return _run(name, (input,), dim, dtype)
+
+
+def _softmax(aten: Callable, input: Tensor, dim: int, dtype: torch.dtype | None) -> _Call:
     _check_tensors(input=input)
     _check_float("input's dtype", input.dtype)
-    dim = _dim(dim, input.dim())
+    axis = _axis(dim := _integer("dim", dim), input.dim())
     return _Call(
         args=(input, dim, dtype),
         shape=input.shape,
         dtype=dtype or input.dtype,
-        kernel=lambda file: file.softmax(input, dim, dtype or input.dtype),
-        aten=torch.softmax,
+        kernel=lambda planner: planner(input, axis, dtype or input.dtype),
+        aten=lambda: aten(input, dim, dtype),
     )
 
 
-def _softmax_backward_gradient(run: Callable, ctx: Any, up: Tensor, dim: int, dtype: Any) -> tuple:
-    grad, y = ctx.saved_tensors
-    of_grad = run(_softmax_backward, up.to(y.dtype), y, dim, y.dtype)
-    up, grad, y = (x.to(torch.promote_types(y.dtype, torch.float32)) for x in (up, grad, y))
-    of_y = up * (grad - (grad * y).sum(dim, True)) - grad * (up * y).sum(dim, True)
-    return of_grad, of_y.to(ctx.dtype)
+def _softmax_gradient(run: _Run, ctx: Any, grad: Tensor, dim: int, dtype: Any) -> tuple:
+    [y] = ctx.saved_tensors
+    return (run(f"{ctx.op.name}_backward", (grad, y), dim, ctx.input_dtype),)
 
 
-def _aten_softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    wide = torch.promote_types(y.dtype, dtype)
-    return _aten._softmax_backward_data(grad.to(wide), y.to(wide), dim, wide).to(dtype)
-
-
-@_op(
-    "softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor",
-    _softmax_backward_gradient,
-    saves=(0, 1),
-)
-def _softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype | None) -> _Call:
-    _check_tensors(output=y, grad_output=grad)
+def _softmax_backward(aten: Callable, dy: Tensor, y: Tensor, dim: int, dtype: Any) -> _Call:
+    _check_tensors(output=y, grad_output=dy)
     _check_float("output's dtype", y.dtype)
     _check_float("input_dtype", dtype := y.dtype if dtype is None else dtype)
-    if grad.shape != y.shape:
-        raise RuntimeError(f"grad_output has shape {list(grad.shape)}, not {list(y.shape)}")
-    dim = _dim(dim, y.dim())
+    if dy.shape != y.shape:
+        raise RuntimeError(f"grad_output has shape {list(dy.shape)}, not {list(y.shape)}")
+    axis = _axis(dim := _integer("dim", dim), y.dim())
+
+    def in_the_wider_dtype() -> Tensor:
+        wide = torch.promote_types(y.dtype, dtype)
+        return aten(dy.to(wide), y.to(wide), dim, wide).to(dtype)
+
     return _Call(
-        args=(grad, y, dim, dtype),
+        args=(dy, y, dim, dtype),
         shape=y.shape,
         dtype=dtype,
-        kernel=lambda file: file.softmax_backward(grad, y, dim, dtype),
-        aten=_aten_softmax_backward,
+        kernel=lambda planner: planner(dy, y, axis, dtype),
+        aten=in_the_wider_dtype,
     )
 
 
-def _log_softmax_gradient(run: Callable, ctx: Any, grad: Tensor, dim: int, dtype: Any) -> tuple:
-    return (run(_log_softmax_backward, grad, *ctx.saved_tensors, dim, ctx.dtype),)
+def _softmax_backward_gradient(run: _Run, ctx: Any, grad: Tensor, dim: int, dtype: Any) -> tuple:
+    """Of y * (dy - sum(dy * y)), which is symmetric in dy and `grad`."""
+    (dy, y), of_y = ctx.saved_tensors, None
+    of_dy = run("softmax_backward", (grad.to(y.dtype), y), dim, y.dtype)
+    if ctx.needs_input_grad[1]:
+        grad, dy, y = _widen(grad), _widen(dy), _widen(y)
+        of_y = grad * (dy - (dy * y).sum(dim, True)) - dy * (grad * y).sum(dim, True)
+    return of_dy, of_y
 
 
-@_op(
-    "log_softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
-    _log_softmax_gradient,
-    saves=(-1,),
+def _log_softmax_backward_gradient(run: _Run, ctx: Any, grad: Tensor, dim: int, _: Any) -> tuple:
+    """Of dy - exp(y) * sum(dy)."""
+    (dy, y), of_y = ctx.saved_tensors, None
+    weighted = grad * _widen(y).exp()
+    if ctx.needs_input_grad[1]:
+        of_y = -weighted * _widen(dy).sum(dim, True)
+    return grad - weighted.sum(dim, True), of_y
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    """For a sum in a gradient. Autograd rounds each gradient back to its input's dtype."""
+    return tensor.float() if tensor.dtype in _HALVES else tensor
+
+
+_define(
+    "softmax(Tensor input, int dim, ScalarType? dtype)",
+    functools.partial(_softmax, torch.softmax),
+    _softmax_gradient,
+    saves=lambda needs, y, x: (y,),
 )
-def _log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None) -> _Call:
-    call = _softmax.describe(input, dim, dtype)
-    return call._replace(
-        kernel=lambda file: file.log_softmax(input, call.args[1], call.dtype),
-        aten=torch.log_softmax,
-    )
-
-
-def _log_softmax_backward_gradient(
-    run: Callable, ctx: Any, up: Tensor, dim: int, dtype: Any
-) -> tuple:
-    grad, y = ctx.saved_tensors
-    up, grad, y = (x.to(torch.promote_types(y.dtype, torch.float32)) for x in (up, grad, y))
-    weighted = up * y.exp()
-    return (up - weighted.sum(dim, True)).to(ctx.dtype), (-weighted * grad.sum(dim, True)).to(
-        ctx.dtype
-    )
-
-
-def _aten_log_softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    wide = torch.promote_types(y.dtype, dtype)
-    return _aten._log_softmax_backward_data(grad.to(wide), y.to(wide), dim, wide).to(dtype)
-
-
-@_op(
-    "log_softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor",
+_define(
+    "softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype)",
+    functools.partial(_softmax_backward, _aten._softmax_backward_data.default),
+    _softmax_backward_gradient,
+    saves=lambda needs, dx, dy, y: (dy if needs[1] else None, y),
+)
+_define(
+    "log_softmax(Tensor input, int dim, ScalarType? dtype)",
+    functools.partial(_softmax, torch.log_softmax),
+    _softmax_gradient,
+    saves=_OPS["softmax"].saves,
+)
+_define(
+    "log_softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype)",
+    functools.partial(_softmax_backward, _aten._log_softmax_backward_data.default),
     _log_softmax_backward_gradient,
-    saves=(0, 1),
+    saves=_OPS["softmax_backward"].saves,
 )
-def _log_softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype | None) -> _Call:
-    call = _softmax_backward.describe(grad, y, dim, dtype)
-    return call._replace(
-        kernel=lambda file: file.log_softmax_backward(*call.args), aten=_aten_log_softmax_backward
-    )
+
+# addmv
 
 
-def _addmv_gradient(run: Callable, ctx: Any, grad: Tensor, beta: Any, alpha: Any) -> tuple:
-    (mat, vec), needs, of_mat = ctx.saved_tensors, ctx.needs_input_grad, None
-    if needs[1]:
-        of_mat = torch.outer(grad, vec) if alpha else torch.zeros_like(mat)
-        of_mat = of_mat if alpha == 1 else of_mat * alpha
-    return (
-        grad * beta if needs[0] else None,
-        of_mat,
-        run(_addmv, vec.detach(), mat.t(), grad, 0, alpha) if needs[2] else None,
-    )
+@torch.fx.wrap
+def _run_addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any, out: Any) -> Tensor:
+    if out is not None:
+        return _run_into(out, "addmv", (input, mat, vec), beta, alpha)
+    if torch.is_autocast_enabled():
+        low = torch.get_autocast_dtype("cuda")
+        input, mat, vec = (x.to(low) if _autocasts(x) else x for x in (input, mat, vec))
+    return _run("addmv", (input, mat, vec), beta, alpha)
 
 
-def _aten_addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> Tensor:
-    if alpha == 0:  # aten reads mat even so, for some dtypes
-        mat, vec = mat[:, :0], vec[:0]
-    return torch.addmv(input, mat, vec, beta=beta, alpha=alpha)
-
-
-@_op(
-    "addmv(Tensor input, Tensor mat, Tensor vec, Scalar beta, Scalar alpha) -> Tensor",
-    _addmv_gradient,
-    saves=(1, 2),
-)
-def _addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> _Call:
+def _addmv(input: Tensor, mat: Tensor, vec: Tensor, given_beta: Any, given_alpha: Any) -> _Call:
     _check_tensors(input=input, mat=mat, vec=vec)
     if mat.dim() != 2 or vec.shape != mat.shape[1:]:
         shapes = f"{list(mat.shape)} and {list(vec.shape)}"
         raise RuntimeError(f"mat and vec must be (rows, cols) and (cols,), but are {shapes}")
-    beta, alpha = _number("beta", beta), _number("alpha", alpha)
+    beta, alpha = _number("beta", given_beta), _number("alpha", given_alpha)
     if (isinstance(beta, complex) or isinstance(alpha, complex)) and not mat.is_complex():
         raise RuntimeError(f"beta and alpha must be real for {mat.dtype}: {beta} and {alpha}")
     if mat.is_floating_point():
         beta, alpha = beta * 1.0, alpha * 1.0
-    input = _expand("input", input, [mat.size(0)])
+    bias = _expand("input", input, [mat.size(0)])
 
-    def kernel(file: ModuleType) -> _Launcher:
+    def kernel(planner: Callable) -> _Launcher:
         if alpha and mat.numel():
-            return file.addmv(input, mat, vec, beta, alpha)
-        return (lambda out, input, *_: torch.mul(input, beta, out=out)) if beta else _zero
+            return planner(bias, mat, vec, beta, alpha)
+        return (lambda out, bias, *_: torch.mul(bias, beta, out=out)) if beta else _zero
 
-    return _Call((input, mat, vec, beta, alpha), mat.shape[:1], mat.dtype, kernel, _aten_addmv)
+    def aten() -> Tensor:
+        scalars = {"beta": _traced(given_beta, beta), "alpha": _traced(given_alpha, alpha)}
+        bias = input.expand(mat.size(0))  # or an empty mat would give a result of input's shape
+        if scalars["alpha"] is alpha and alpha == 0:  # aten reads mat even so, for some dtypes
+            return torch.addmv(bias, mat[:, :0], vec[:0], **scalars)
+        return torch.addmv(bias, mat, vec, **scalars)
+
+    return _Call((bias, mat, vec, beta, alpha), mat.shape[:1], mat.dtype, kernel, aten)
 
 
-@_op(
-    "upsample_nearest1d(Tensor input, SymInt[] output_size, float? scales) -> Tensor",
-    lambda run, ctx, grad, size, scales: (run(_upsample_backward, grad, size, ctx.shape, scales),),
-    integers=(torch.uint8,),
+def _addmv_gradient(run: _Run, ctx: Any, grad: Tensor, beta: Any, alpha: Any) -> tuple:
+    (mat, vec), needs = ctx.saved_tensors, ctx.needs_input_grad
+    of_input = grad * beta if needs[0] else None
+    of_mat = of_vec = None
+    if needs[1]:  # scaled last, or a half type could overflow on the way
+        of_mat = torch.outer(grad, vec) if alpha else grad.new_zeros(grad.size(0), vec.size(0))
+        of_mat = of_mat if alpha == 1 else of_mat * alpha
+    if needs[2]:
+        unread = mat.new_empty(mat.size(1))
+        of_vec = run("addmv", (unread, mat.t(), grad), 0, alpha)
+    return of_input, of_mat, of_vec
+
+
+_define(
+    "addmv(Tensor input, Tensor mat, Tensor vec, Scalar beta, Scalar alpha)",
+    _addmv,
+    _addmv_gradient,
+    saves=lambda needs, y, bias, mat, vec: (mat if needs[2] else None, vec if needs[1] else None),
 )
-def _upsample(input: Tensor, output_size: Any, scales: Any = None) -> _Call:
+
+# upsample_nearest1d, and its backward: each is the other's gradient
+
+
+@torch.fx.wrap
+def _run_upsample(input: Tensor, output_size: Any, scales: Any) -> Tensor:
+    input = input.float() if _autocasts(input) else input
+    return _run("upsample_nearest1d", (input,), output_size, scales)
+
+
+def _upsample(input: Tensor, output_size: Any, scales: Any) -> _Call:
     _check_tensors(input=input)
     if input.dim() != 3 or not input.size(1):
         raise RuntimeError(f"input must be (batch, channels > 0, length): {list(input.shape)}")
-    inputs = _integer("length", input.size(2))  # under jit.trace a size is a tensor
-    [outputs], scales = _stretch(inputs, output_size, scales)
+    outputs, scales = _stretch(input.size(2), output_size, scales)
+
+    def aten() -> Tensor:
+        upsample: Any = torch._C._nn.upsample_nearest1d  # torch.ops would freeze a traced size
+        if output_size is None:
+            return upsample(input, None, [scales])
+        given = output_size[0] if isinstance(output_size, _SIZES) else output_size
+        return upsample(input, [_traced(given, outputs)], _tame(scales))
+
     return _Call(
         args=(input, [outputs], scales),
         shape=[*input.shape[:2], outputs],
         dtype=input.dtype,
-        kernel=lambda file: file.upsample_nearest1d(
-            input, outputs, _ratio(inputs, outputs, scales)
-        ),
-        aten=_aten.upsample_nearest1d.default,
+        kernel=lambda planner: planner(input, outputs, _ratio(input.size(2), outputs, scales)),
+        aten=aten,
     )
 
 
-@_op(
-    "upsample_nearest1d_backward(Tensor grad, SymInt[] output_size, SymInt[] input_size, "
-    "float? scales) -> Tensor",
-    lambda run, ctx, up, output_size, _, scales: (run(_upsample, up, output_size, scales),),
-)
-def _upsample_backward(
-    grad: Tensor, output_size: Any, input_size: Any, scales: Any = None
-) -> _Call:
-    _check_tensors(grad_output=grad)
-    input_size = _sizes("input_size", input_size)
-    if len(input_size) != 3:
-        raise RuntimeError(f"input_size must be (batch, channels, length), but is {input_size}")
-    output_size, scales = _stretch(input_size[2], output_size, scales)
-    if list(grad.shape) != (shape := input_size[:2] + output_size):
-        raise RuntimeError(f"grad_output has shape {list(grad.shape)}, not {shape}")
+def _upsample_gradient(run: _Run, ctx: Any, grad: Tensor, output_size: Any, scales: Any) -> tuple:
+    return (run("upsample_nearest1d_backward", (grad,), output_size, ctx.input_shape, scales),)
+
+
+def _upsample_backward(dy: Tensor, output_size: Any, input_size: Any, scales: Any) -> _Call:
+    _check_tensors(grad_output=dy)
+    sizes = _sizes("input_size", input_size)
+    if len(sizes) != 3:
+        raise RuntimeError(f"input_size must be (batch, channels, length), but is {sizes}")
+    outputs, scales = _stretch(sizes[2], output_size, scales)
+    if list(dy.shape) != (shape := [*sizes[:2], outputs]):
+        raise RuntimeError(f"grad_output has shape {list(dy.shape)}, not {shape}")
     return _Call(
-        args=(grad, output_size, input_size, scales),
-        shape=input_size,
-        dtype=grad.dtype,
-        kernel=lambda file: file.upsample_nearest1d_backward(
-            grad, input_size[2], _ratio(input_size[2], output_size[0], scales)
-        ),
-        aten=_aten.upsample_nearest1d_backward.default,
+        args=(dy, [outputs], sizes, scales),
+        shape=sizes,
+        dtype=dy.dtype,
+        kernel=lambda planner: planner(dy, sizes[2], _ratio(sizes[2], outputs, scales)),
+        aten=lambda: _aten.upsample_nearest1d_backward.default(dy, [outputs], sizes, _tame(scales)),
     )
 
 
-@_op(
-    "slice_backward(Tensor grad, SymInt[] sizes, int dim, SymInt start, SymInt end, SymInt step) "
-    "-> Tensor",
-    lambda run, ctx, up, sizes, *where: (_aten.slice(up, *where),),
-    integers=(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+def _upsample_backward_gradient(run: _Run, ctx: Any, grad: Tensor, *options: Any) -> tuple:
+    output_size, _, scales = options
+    return (run("upsample_nearest1d", (grad,), output_size, scales),)
+
+
+def _stretch(inputs: int, output_size: Any, scales: Any) -> tuple[int, float | None]:
+    """The number of outputs, and `scales` if it is positive."""
+    scales = None if scales is None else float(_number("scales", scales))
+    if output_size is None:
+        if scales is None or not 0 < scales < 2**63:
+            raise RuntimeError(f"without output_size, scales must be positive and finite: {scales}")
+        output_size = torch.sym_int(inputs * scales)
+    sizes = _sizes("output_size", output_size if isinstance(output_size, _SIZES) else [output_size])
+    if len(sizes) != 1 or sizes[0] < 1 or inputs < 1:
+        raise RuntimeError(f"input and output_size need one positive length: {inputs} and {sizes}")
+    return sizes[0], scales if scales is not None and scales > 0 else None
+
+
+def _ratio(inputs: int, outputs: int, scales: float | None) -> float:
+    """Inputs per output, rounded as aten rounds it."""
+    if scales is None:
+        ratio = ctypes.c_float(inputs).value / ctypes.c_float(outputs).value
+    else:  # past either bound each output reads the same input, but indices would overflow
+        ratio = min(max(1 / scales, 0.5 / outputs), 2.0 * inputs)
+    return ctypes.c_float(ratio).value
+
+
+def _tame(scales: float | None) -> float | None:
+    """Keep aten's indices from overflowing, by bounds that hold at any size that a trace meets."""
+    return scales and min(max(scales, 2.0**-32), 2.0**63)
+
+
+_define(
+    "upsample_nearest1d(Tensor input, SymInt[] output_size, float? scales)",
+    _upsample,
+    _upsample_gradient,
+    integers=(torch.uint8,),
 )
-def _slice_backward(grad: Tensor, sizes: Any, dim: int, start: Any, end: Any, step: Any) -> _Call:
-    _check_tensors(grad_output=grad)
+_define(
+    "upsample_nearest1d_backward(Tensor grad, SymInt[] output_size, SymInt[] input_size, "
+    "float? scales)",
+    _upsample_backward,
+    _upsample_backward_gradient,
+)
+
+# slice_backward and unfold_backward: the gradient of each is the view that it undoes
+
+
+@torch.fx.wrap
+def _run_slice(dy: Tensor, sizes: Any, dim: int, start: Any, end: Any, step: Any) -> Tensor:
+    if step is None or (step := _integer("step", step)) >= 0:
+        return _run("slice_backward", (dy,), sizes, dim, start, end, step)
+    start = None if start is None else -1 - _integer("start", start)  # the same slice, mirrored
+    end = None if end is None else -1 - _integer("end", end)
+    return _run("slice_backward", (dy,), sizes, dim, start, end, -step).flip(dim)
+
+
+@torch.fx.wrap
+def _run_slice_into(out: Tensor, dy: Tensor, *options: Any) -> Tensor:
+    if (step := options[-1]) is None or _integer("step", step) >= 0:
+        return _run_into(out, "slice_backward", (dy,), *options)
+    return _assign(out, _run_slice(dy, *options))
+
+
+def _slice_backward(dy: Tensor, sizes: Any, dim: int, start: Any, end: Any, step: Any) -> _Call:
+    _check_tensors(grad_output=dy)
     if not (sizes := _sizes("input_sizes", sizes)):
         raise IndexError(f"dim is {dim}, but input_sizes is empty: a 0-d tensor has no slices")
-    length = sizes[dim := _dim(dim, len(sizes))]
+    length = sizes[dim := _axis(_integer("dim", dim), len(sizes))]
     start, end = _bound("start", start, length, 0), _bound("end", end, length, length)
     step = _step(1 if step is None else step, length)
     shape = [*sizes[:dim], max(end - start + step - 1, 0) // step, *sizes[dim + 1 :]]
-    grad = _expand("grad_output", grad, shape)
+    expanded = _expand("grad_output", dy, shape)
     return _Call(
-        args=(grad, sizes, dim, start, end, step),
+        args=(expanded, sizes, dim, start, end, step),
         shape=sizes,
-        dtype=grad.dtype,
-        kernel=lambda file: file.slice_backward(grad, dim, length, start, step),
-        aten=_aten.slice_backward.default,
+        dtype=dy.dtype,
+        kernel=lambda planner: planner(expanded, dim, length, start, step),
+        aten=lambda: _aten.slice_backward.default(dy.expand(shape), sizes, dim, start, end, step),
     )
 
 
-@_op(
-    "unfold_backward(Tensor grad, SymInt[] sizes, int dim, SymInt size, SymInt step) -> Tensor",
-    lambda run, ctx, up, sizes, *where: (up.unfold(*where),),
-)
-def _unfold_backward(grad: Tensor, sizes: Any, dim: int, size: int, step: int) -> _Call:
-    _check_tensors(grad_in=grad)
+def _unfold_backward(dy: Tensor, sizes: Any, dim: int, size: int, step: int) -> _Call:
+    _check_tensors(grad_in=dy)
     sizes = _sizes("input_sizes", sizes)
-    dim, size = _dim(dim, len(sizes)), _integer("size", size)
+    dim, size = _axis(_integer("dim", dim), len(sizes)), _integer("size", size)
     length = sizes[dim] if sizes else 1
     step = _step(step, length)
     if not 0 <= size <= length:
         raise RuntimeError(f"size must lie between 0 and the length {length}, but is {size}")
-    shape = [*sizes[:dim], (length - size) // step + 1, *sizes[dim + 1 :]] if sizes else []
-    grad = _expand("grad_in", grad, [*shape, size])
+    windows = (length - size) // step + 1
+    shape = [*sizes[:dim], windows, *sizes[dim + 1 :], size] if sizes else [size]
+    expanded = _expand("grad_in", dy, shape)
     return _Call(
-        args=(grad, sizes, dim, size, step),
+        args=(expanded, sizes, dim, size, step),
         shape=sizes,
-        dtype=grad.dtype,
-        kernel=lambda file: file.unfold_backward(grad, dim, length, step),
-        aten=_aten.unfold_backward.default,
+        dtype=dy.dtype,
+        kernel=lambda planner: planner(expanded, dim, length, step),
+        aten=lambda: _aten.unfold_backward.default(dy.expand(shape), sizes, dim, size, step),
     )
 
 
+def _bound(name: str, bound: int | None, length: int, default: int) -> int:
+    bound = default if bound is None else _integer(name, bound)
+    return max(bound + length, 0) if bound < 0 else min(bound, length)
+
+
+def _step(step: int, length: int) -> int:
+    if (step := _integer("step", step)) < 1:
+        raise ValueError(f"step cannot be {step}")
+    return length + 1 if step > length else step  # a larger one is never taken either
+
+
+_define(
+    "slice_backward(Tensor grad, SymInt[] sizes, int dim, SymInt start, SymInt end, SymInt step)",
+    _slice_backward,
+    gradient=lambda run, ctx, grad, sizes, *where: (_aten.slice(grad, *where),),
+    integers=(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
+_define(
+    "unfold_backward(Tensor grad, SymInt[] sizes, int dim, SymInt size, SymInt step)",
+    _unfold_backward,
+    gradient=lambda run, ctx, grad, sizes, *where: (grad.unfold(*where),),
+)
+
+# Checks that the ops share
+
+
 def _check_tensors(**tensors: Tensor) -> None:
-    """Dense tensors of one dtype on one device."""
+    """Dense tensors of one dtype on one device, whose elements exist."""
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise RuntimeError(f"{name} must be dense, not sparse or nested ({tensor.layout})")
-        if tensor.dtype != first.dtype or tensor.device != first.device:
+        if tensor is not first and (tensor.dtype != first.dtype or tensor.device != first.device):
             raise RuntimeError(
                 f"{name} is {tensor.dtype} on {tensor.device}, "
                 f"but {first_name} is {first.dtype} on {first.device}"
             )
+        if _in_memory(tensor) and _room(tensor) < _span(tensor):
+            raise RuntimeError(f"{name}'s data is not allocated: its storage was freed or shrunk")
 
 
 def _check_float(name: str, dtype: torch.dtype) -> None:
@@ -515,11 +655,19 @@ def _integer(name: str, value: Any) -> Any:
 
 
 def _number(name: str, value: Any) -> Any:
-    if isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
-        return value
-    if not hasattr(value, "item"):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    return value.item()
+    if isinstance(value, Tensor):
+        backward = value.requires_grad and torch.is_grad_enabled()
+        if backward or forward_ad.unpack_dual(value).tangent is not None:
+            raise TypeError(f"{name} must be a number: as a tensor it would get no gradient")
+    if not isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
+        if not hasattr(value, "item"):
+            raise TypeError(f"{name} must be a number, not {value!r}")
+        return value.item()
+    if isinstance(value, int) and not torch.compiler.is_compiling() and abs(value) >= 2**63:
+        if abs(value) > sys.float_info.max:
+            raise RuntimeError(f"{name} is too large for a float")
+        return float(value)  # torch has no integer this wide
+    return value
 
 
 def _sizes(name: str, values: Sequence[int]) -> list[int]:
@@ -532,8 +680,8 @@ def _sizes(name: str, values: Sequence[int]) -> list[int]:
     return sizes
 
 
-def _dim(dim: int, rank: int) -> int:
-    dim, rank = _integer("dim", dim), rank or 1
+def _axis(dim: int, rank: int) -> int:
+    rank = rank or 1
     if not -rank <= dim < rank:
         raise IndexError(f"dim must lie in [{-rank}, {rank - 1}], but is {dim}")
     return dim % rank
@@ -548,86 +696,68 @@ def _expand(name: str, tensor: Tensor, shape: list[int]) -> Tensor:
     return tensor.expand(shape)
 
 
-def _bound(name: str, bound: int | None, length: int, default: int) -> int:
-    bound = default if bound is None else _integer(name, bound)
-    return max(bound + length, 0) if bound < 0 else min(bound, length)
-
-
-def _step(step: int, length: int) -> int:
-    if (step := _integer("step", step)) < 1:
-        raise ValueError(f"step cannot be {step}")
-    return length + 1 if step > length else step  # a larger one is never taken either
-
-
-def _stretch(inputs: int, output_size: Any, scales: Any) -> tuple[list[int], float | None]:
-    """`output_size` as a list, and `scales` if it counts."""
-    scales = None if scales is None else float(_number("scales", scales))
-    if output_size is None:
-        if scales is None or not 0 < scales < 2**63:
-            raise RuntimeError(f"without output_size, scales must be positive and finite: {scales}")
-        output_size = torch.sym_int(inputs * scales)
-    sizes = output_size if isinstance(output_size, _SIZES) else [output_size]
-    sizes = _sizes("output_size", sizes)
-    if len(sizes) != 1 or sizes[0] < 1 or inputs < 1:
-        raise RuntimeError(f"input and output_size need one positive length: {inputs} and {sizes}")
-    if scales is None or not scales > 0:
-        return sizes, None
-    if scales > 2 * sizes[0]:  # past either bound nothing changes, but indices would overflow
-        return sizes, 2.0 * sizes[0]
-    return sizes, 0.5 / inputs if scales * inputs < 0.5 else scales
-
-
-def _ratio(inputs: int, outputs: int, scales: float | None) -> float:
-    ratio = 1 / scales if scales else ctypes.c_float(inputs).value / ctypes.c_float(outputs).value
-    return ctypes.c_float(ratio).value
-
-
-def _autocast(tensor: Tensor) -> bool:
+def _autocasts(tensor: Tensor) -> bool:
     """Whether autocast would recast it for aten's op. On a CPU it changes none of these ops."""
     eligible = torch.is_autocast_enabled() and isinstance(tensor, Tensor) and tensor.is_cuda
     return eligible and tensor.dtype in _NARROW
 
 
+def _traced(given: Any, checked: Any) -> Any:
+    """Under jit.trace a size is a tensor, which the trace follows only if aten gets it as one."""
+    return given if _tracer() and isinstance(given, Tensor) and not given.dim() else checked
+
+
 # ---- 3. How a call runs --------------------------------------------------------------------------
+#
+# A call takes the cheapest of four routes that whatever is watching it can follow:
+#
+#   "kernel"       straight to a launch
+#   "autograd"     the same inside an autograd Function, when a gradient is needed
+#   "dispatcher"   as torch.ops.gemskit.<name>, which compilers and dispatch modes can record
+#   "aten"         as aten's op, for torch.func, forward AD, jit.trace and tensor subclasses
+#
+# The first three end in a plan: the launcher that a kernel file made for calls like this one. Where
+# there is none, they too end in aten.
+
+_PLAIN = {Tensor, torch.nn.Parameter}
+_transformed = torch._C._are_functorch_transforms_active
+_tracer = getattr(torch._C, "_get_tracing_state", lambda: None)  # torch is dropping jit.trace
+_compiling = torch.compiler.is_dynamo_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+_pre_dispatch_modes = torch._ops._len_torch_dispatch_stack_pre_dispatch  # come with a function mode
 
 
-def _run(op: _Op, *args: Any) -> Tensor:
-    """Take the cheapest route that whatever watches the call can follow."""
-    route = _route(tensors := args[: op.count])
-    if route in ("kernel", "autograd") and (plan := _plan(op, args)):
-        if route == "kernel":
-            return plan.run(tensors)
-        return _Function.apply(*plan.expand(tensors), (op, plan))
-    call = op.describe(*args)
+@torch.fx.wrap
+def _run(name: str, tensors: tuple[Tensor, ...], *options: Any) -> Tensor:
+    route = _route(tensors)
+    if route == "kernel" and (plan := _plan(name, tensors, options)):
+        return plan.run(tensors)
+    if route == "autograd" and (plan := _plan(name, tensors, options)):
+        return _apply(*plan.expand(tensors), plan)
+    call = _untraced(_OPS[name].describe, *tensors, *options)
     if route == "dispatcher" and not call.dtype.is_complex:  # the gradients do not conjugate
-        return op.registered(*call.args)
-    return call.aten(*call.args).contiguous()
+        return _OPS[name].registered(*call.args)
+    return call.aten().contiguous()
 
 
-def _run_into(out: Tensor, op: _Op, *args: Any) -> Tensor:
-    tensors = args[: op.count]
-    plan = _plan(op, args) if _route((*tensors, out)) == "kernel" else None
+def _run_into(out: Tensor, name: str, tensors: tuple[Tensor, ...], *options: Any) -> Tensor:
+    plan = _plan(name, tensors, options) if _route((*tensors, out)) == "kernel" else None
     if plan and plan.fits(out, tensors):
         torch.autograd.graph.increment_version(out)
         return plan.run(tensors, out)
-    return _assign(out, _run(op, *args))
-
-
-_is_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # torch is dropping jit.trace
+    return _assign(out, _run(name, tensors, *options))
 
 
 def _route(tensors: tuple[Tensor, ...]) -> str:
-    """The cheapest way to run a call that whatever watches it can follow: straight to the "kernel",
-    through "autograd", as a registered op through the "dispatcher", or by "aten"."""
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    if transformed or _is_tracing():
+    if _transformed() or forward_ad._current_level >= 0 or _tracer():
         return "aten"
-    watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+    watched = _compiling() or _dispatch_modes() or (_function_modes() and _pre_dispatch_modes())
     route = "dispatcher" if watched else "kernel"
     for tensor in tensors:
-        if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
+        if type(tensor) not in _PLAIN:
             return "aten"
-        try:  # a tensor without data is empty, meta or a lazy zero
+        try:  # the dispatcher gives real values to a lazy zero or a lazily negated tensor
             if route == "dispatcher" or not tensor.data_ptr() or tensor.is_neg():
                 route = "dispatcher"
             elif tensor.requires_grad and torch.is_grad_enabled():
@@ -637,14 +767,42 @@ def _route(tensors: tuple[Tensor, ...]) -> str:
     return route
 
 
-class _Plan(NamedTuple):
-    """All that a call's shapes, strides, dtypes and options decide."""
+def _untraced(function: Callable, *args: Any) -> Any:
+    """Call it unseen by jit.trace, which would record each check of a size and warn about it."""
+    if not (tracer := _tracer()):
+        return function(*args)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return function(*args)
+    finally:
+        torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
 
+
+def _uncompiled(function: Any) -> Any:
+    """torch.compiler.disable, without its import of Dynamo and its cost on every call."""
+    function._torchdynamo_disable = True  # a graph breaks at the call,
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # and from torch 2.7 nothing under it is compiled
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+# Plans
+
+
+@dataclasses.dataclass(slots=True)
+class _Plan:
+    """All that a call's shapes, strides, dtypes and options decide. It holds no tensor."""
+
+    op: _Op
+    options: tuple  # the arguments after the tensors, in the form of the schema
+    allocate: Callable[[Tensor], Tensor]  # the result, given the first tensor
     launch: _Launcher
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of the result
     dtype: torch.dtype
-    broadcast: torch.Size | None  # the shape to which the first input expands
-    options: tuple = ()  # the arguments after the tensors, in the form of the schema
+    spans: list[tuple[int, int]]  # each tensor's place among them, and its _span
+    broadcast: torch.Size | None  # the shape to which the first tensor expands
 
     def expand(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if self.broadcast is None:
@@ -652,73 +810,72 @@ class _Plan(NamedTuple):
         return tensors[0].expand(self.broadcast), *tensors[1:]
 
     def run(self, tensors: tuple[Tensor, ...], out: Tensor | None = None) -> Tensor:
-        tensors = self.expand(tensors)
+        if self.broadcast is not None:
+            tensors = self.expand(tensors)
         if out is None:
-            out = tensors[0].new_empty(size=self.shape, dtype=self.dtype)
-        if (device := out.get_device()) < 0 or device == torch._C._cuda_getDevice():
-            self.launch(out, *tensors)
-        else:
-            with torch.cuda.device(device):
-                self.launch(out, *tensors)
+            out = self.allocate(tensors[0])
+        self.launch(out, *tensors)
         return out
 
     def fits(self, out: Tensor, tensors: tuple[Tensor, ...]) -> bool:
         """Whether the kernel can write straight into `out`."""
         if (out.shape, out.dtype, out.device) != (self.shape, self.dtype, tensors[0].device):
             return False
+        in_place = self.op.name == "addmv" and out is tensors[0]  # the one overlap that is safe
         target = out.untyped_storage()
-        for tensor in tensors[tensors[0] is out :]:
+        for tensor in tensors[1:] if in_place else tensors:
             source = tensor.untyped_storage()
             if -source.nbytes() < source.data_ptr() - target.data_ptr() < target.nbytes():
                 return False
-        return out.is_contiguous() and not _frozen(out)
+        return out.is_contiguous() and _room(out) >= out.nbytes and not _frozen(out)
 
 
 _plans: dict[tuple, _Plan | None] = {}
 
 
-def _plan(op: _Op, args: tuple) -> _Plan | None:
-    """`_make_plan`, remembered, since checks cost more than a launch."""
-    key: list[Any] = [op]
+def _plan(name: str, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | None:
+    """`_make_plan`, remembered, since the checks cost more than a launch."""
+    key: tuple = (name,)
     try:
-        for tensor in args[: op.count]:
+        for tensor in tensors:
             key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-        for option in args[op.count :]:  # with types, or 5.0 would pass for a 5 seen before
-            if isinstance(option, _SIZES):
-                key += len(option), *option, *map(type, option)
-            else:
-                key += type(option), option
-        return _plans[tuple(key)]
-    except KeyError:  # a tensor given as a number may change in place
-        keep = not any(isinstance(item, Tensor) for item in key)
+        for option in options:  # with types, or 5.0 would pass for a 5 seen before
+            kind = type(option)
+            key += (*option, *map(type, option), kind) if kind in _SIZES else (option, kind)
+        plan: Any = _plans.get(key, False)
     except (RuntimeError, TypeError):  # shapeless or unhashable: the op says what is wrong
-        keep = False
-    plan = _make_plan(op, args)
-    if keep:
+        return _make_plan(_OPS[name], tensors, options)
+    if plan:
+        for place, span in plan.spans:
+            if _room(tensors[place]) < span:  # the op will say so
+                return None
+    elif plan is False:
+        plan = _make_plan(_OPS[name], tensors, options)
         if len(_plans) >= 4096:
             _plans.clear()
-        _plans[tuple(key)] = plan
+        if _PLAIN.isdisjoint(map(type, key)):  # a tensor given as a number may change in place
+            _plans[key] = plan
     return plan
 
 
-def _make_plan(op: _Op, args: tuple) -> _Plan | None:
+def _make_plan(op: _Op, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | None:
     """None if no kernel takes the call."""
-    call = op.describe(*args)
-    first = call.args[0]
+    call = op.describe(*tensors, *options)
+    first, shape, dtype = call.args[0], tuple(call.shape), call.dtype
     file = _choose(first.device)[1]
-    takes = first.is_floating_point() or first.dtype in op.integers
-    if not (
-        file
-        and hasattr(file, op.schema.split("(")[0])
-        and takes
-        and {first.dtype, call.dtype} <= file.DTYPES
-    ):
+    if not (file and hasattr(file, op.name) and {first.dtype, dtype} <= file.DTYPES):
         return None
-    launch = call.kernel(file) if first.numel() and all(call.shape) else _zero
-    if _interpreted():
-        launch = functools.partial(_interpret, launch)
-    broadcast = None if first is args[0] else first.shape
-    return _Plan(launch, tuple(call.shape), call.dtype, broadcast, call.args[op.count :])
+    if not (first.is_floating_point() or first.dtype in op.integers):
+        return None
+    launch: _Launcher = _zero
+    if first.numel() and all(shape):
+        launch = _on_device(first.device, call.kernel(getattr(file, op.name)))
+    allocate: Callable = functools.partial(Tensor.new_empty, size=shape, dtype=dtype)
+    if (first.shape, first.dtype) == (shape, dtype) and first.is_contiguous() and 1 not in shape:
+        allocate = torch.empty_like  # quicker, but it would copy any stride of a dim of size 1
+    spans = list(enumerate(map(_span, tensors)))
+    broadcast = None if first is tensors[0] else first.shape
+    return _Plan(op, call.args[op.count :], allocate, launch, shape, dtype, spans, broadcast)
 
 
 def _zero(out: Tensor, *_: Tensor) -> Tensor:
@@ -728,17 +885,63 @@ def _zero(out: Tensor, *_: Tensor) -> Tensor:
 _interpreter_lock = threading.RLock()
 
 
+def _on_device(device: torch.device, launch: _Launcher) -> _Launcher:
+    """Wrap a launcher in what its device needs, which for a lone GPU is nothing."""
+    if _interpreted():
+        return functools.partial(_interpret, launch)
+    if device.index is not None and torch.cuda.device_count() > 1:
+        return functools.partial(_launch_on, device.index, launch)
+    return launch
+
+
 def _interpret(launch: _Launcher, *tensors: Tensor) -> None:
     """Triton's interpreter has one state for all threads, and numpy warns about masked lanes."""
     with _interpreter_lock, importlib.import_module("numpy").errstate(all="ignore"):
         launch(*tensors)
 
 
-def _frozen(out: Tensor) -> bool:
-    return out.is_inference() and not torch.is_inference_mode_enabled()
+def _launch_on(gpu: int, launch: _Launcher, *tensors: Tensor) -> None:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    if gpu == torch._C._cuda_getDevice():
+        launch(*tensors)
+    else:
+        with torch.cuda.device(gpu):
+            launch(*tensors)
+
+
+# Storage, which FSDP frees and shrinks under tensors that keep their shapes
+
+
+def _in_memory(tensor: Tensor) -> bool:
+    if type(tensor) not in _PLAIN or _compiling() or _transformed() or _tracer():
+        return False
+    return (tensor.is_cuda or tensor.is_cpu) and torch._C._has_storage(tensor)
+
+
+def _room(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its storage."""
+    offset: Any = tensor.storage_offset()
+    return tensor.untyped_storage().nbytes() - offset * tensor.itemsize
+
+
+def _span(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    strides = tensor.stride()
+    return (sum(map(operator.mul, tensor.shape, strides)) - sum(strides) + 1) * tensor.itemsize
+
+
+# out=
 
 
 def _assign(out: Tensor, result: Tensor) -> Tensor:
+    _untraced(_check_out, out, result)
+    return out.copy_(result)
+
+
+def _check_out(out: Tensor, result: Tensor) -> None:
+    """Resizes an empty `out`."""
     _check_tensors(result=result, out=out)
     if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
         raise RuntimeError("out= has no gradient, but an argument requires one")
@@ -750,53 +953,64 @@ def _assign(out: Tensor, result: Tensor) -> Tensor:
         out.resize_(result.shape)
     if out.numel() and any(size > 1 and not out.stride(dim) for dim, size in enumerate(out.shape)):
         raise RuntimeError(f"out is expanded: its strides are {list(out.stride())}")
-    return out.copy_(result)
 
 
-def _save(op: _Op, ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*[(*inputs, output)[place] for place in op.saves])
-    ctx.op, ctx.options = op, inputs[op.count :]
-    ctx.shape, ctx.dtype = inputs[0].shape, inputs[0].dtype
+def _frozen(out: Tensor) -> bool:
+    return out.is_inference() and not torch.is_inference_mode_enabled()
+
+
+# The "autograd" and "dispatcher" routes
+
+
+def _save(ctx: Any, op: _Op, tensors: tuple[Tensor, ...], options: tuple, result: Tensor) -> None:
+    ctx.save_for_backward(*op.saves(ctx.needs_input_grad, result, *tensors))
+    ctx.op, ctx.options = op, options
+    ctx.input_shape, ctx.input_dtype = tensors[0].shape, tensors[0].dtype
 
 
 class _Function(torch.autograd.Function):
-    """Costs a quarter of the host time of a registered op's gradient."""
+    """Takes (*tensors, plan), for a quarter of the host time of a registered op's gradient."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        (op, plan), tensors = args[-1], args[:-1]
-        output = plan.run(tensors)
-        _save(op, ctx, tensors + plan.options, output)
-        return output
+        tensors, plan = args[:-1], args[-1]
+        result = plan.run(tensors)
+        _save(ctx, plan.op, tensors, plan.options, result)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
         return *ctx.op.gradient(_run, ctx, grad, *ctx.options), None
 
 
-def _register(name: str, op: _Op) -> None:
-    """As torch.ops.gemskit.<name>, for compilers and dispatch modes."""
+# Function.apply wraps this in Python only for torch.func, which never takes the "autograd" route.
+_apply = super(torch.autograd.Function, _Function).apply  # type: ignore[attr-defined]
 
+
+def _register(op: _Op) -> None:
+    @_uncompiled
     def real(*args: Any) -> Tensor:
-        if plan := _plan(op, args):
-            return plan.run(args[: op.count])
-        call = op.describe(*args)
-        return call.aten(*call.args).contiguous()
+        plan = _plan(op.name, tensors := args[: op.count], args[op.count :])
+        return plan.run(tensors) if plan else op.describe(*args).aten().contiguous()
 
     def fake(*args: Any) -> Tensor:
         call = op.describe(*args)
         return args[0].new_empty(call.shape, dtype=call.dtype)
 
+    def save(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        _save(ctx, op, inputs[: op.count], inputs[op.count :], output)
+
+    def run(name: str, tensors: tuple[Tensor, ...], *options: Any) -> Tensor:
+        """A compiler traces `backward` with fake tensors, which `_run` would send to aten."""
+        return _OPS[name].registered(*tensors, *options)
+
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        """A compiler traces this with fake tensors, which `_run` would send to aten."""
-        grads = op.gradient(lambda op, *args: op.registered(*args), ctx, grad, *ctx.options)
-        return *grads, *[None] * len(ctx.options)
+        return *op.gradient(run, ctx, grad, *ctx.options), *[None] * len(ctx.options)
 
     _library.define(op.schema)
-    _library.impl(name, real, "CompositeExplicitAutograd")
-    op.registered = getattr(getattr(torch.ops, _namespace), name).default
+    _library.impl(op.name, real, "CompositeExplicitAutograd")
+    op.registered = getattr(getattr(torch.ops, _namespace), op.name).default
     torch.library.register_fake(op.registered, fake, lib=_library)
-    save = functools.partial(_save, op)
     torch.library.register_autograd(op.registered, backward, setup_context=save, lib=_library)
 
 
@@ -804,129 +1018,228 @@ _namespace = "gemskit"
 while hasattr(getattr(torch.ops, _namespace), "softmax"):  # a second copy, or a reload
     _namespace += "_"
 _library = torch.library.Library(_namespace, "FRAGMENT")
-for _name in _OPS:
-    _register(_name, _OPS[_name])
+for _op in _OPS.values():
+    _register(_op)
 
 # ---- 4. The switch -------------------------------------------------------------------------------
-
-_enabled: dict[str, torch.library.Library] = {}
-_wanted: dict[object, list[str]] = {}  # the ops of each `enable`, and of each open block
-_switch_lock = threading.Lock()
-
-
-def enable(ops: Iterable[str] | str | None = None) -> None:
-    """Send torch's own calls of the named ops (by default all) to the kernels, in every thread.
-
-    A call that the kernels do not take still reaches aten. Needs torch 2.9.
-    """
-    names = _names(ops)
-    _wanted[frozenset(names)] = names
-    _switch()
+#
+# While an op is wanted, a Python function stands in torch's dispatcher in place of the device's own
+# kernel for each of aten's overloads of it. What has no plan is passed on to the kernel beneath.
 
 
-def disable() -> None:
-    """Give every op back to aten."""
-    _wanted.clear()
-    _switch()
+class _Overloads(NamedTuple):
+    names: list[str]  # in aten
+    translate: Callable[..., tuple | None]  # our options from aten's arguments; None declines
+    broadcasts: bool = True  # whether aten too expands a first tensor that is too small
 
 
-@contextlib.contextmanager
-def use_gems(ops: Iterable[str] | str | None = None) -> Iterator[None]:
-    """`enable(ops)` for a block. An op stays on while another block or `enable` still wants it."""
-    _wanted[block := object()] = _names(ops)
-    try:
-        _switch()
-        yield
-    finally:
-        _wanted.pop(block, None)
-        _switch()
+def _from_softmax(input: Tensor, dim: int, half_to_float: bool) -> tuple | None:
+    if not half_to_float:
+        return dim, None
+    return (dim, torch.float32) if input.is_cuda and input.dtype == torch.float16 else None
 
 
-def _names(ops: Iterable[str] | str | None) -> list[str]:
-    names = list(_OPS) if ops is None else [ops] if isinstance(ops, str) else list(ops)
-    if unknown := [name for name in names if name not in _OPS]:
-        raise ValueError(f"unknown ops {unknown}; the names are {', '.join(_OPS)}")
-    if not hasattr(torch.library, "get_kernel"):
-        raise RuntimeError(
-            f"the switch needs torch 2.9, not {torch.__version__}; direct calls work"
-        )
-    return names if torch.cuda.is_available() or backend("cpu") != "aten" else []
+def _from_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> tuple | None:
+    if dtype == y.dtype or (y.is_cuda and dtype == torch.float16 and y.dtype == torch.float32):
+        return dim, dtype
+    return None
 
 
-# What each op replaces, where that is not just aten's op of the same name.
+def _from_addmv(
+    input: Tensor, mat: Tensor, vec: Tensor, beta: Any = 1, alpha: Any = 1
+) -> tuple | None:
+    return (beta, alpha) if alpha and mat.numel() else None
+
+
 _OVERLOADS = {
-    "softmax": [_aten._softmax.default],
-    "softmax_backward": [_aten._softmax_backward_data.default],
-    "log_softmax": [_aten._log_softmax.default],
-    "log_softmax_backward": [_aten._log_softmax_backward_data.default],
-    "addmv": [_aten.addmv.default, _aten.addmv.out, _aten.addmv_.default],
+    "softmax": _Overloads(["_softmax", "_softmax.out"], _from_softmax),
+    "softmax_backward": _Overloads(
+        ["_softmax_backward_data", "_softmax_backward_data.out"], _from_softmax_backward
+    ),
+    "log_softmax": _Overloads(["_log_softmax", "_log_softmax.out"], _from_softmax),
+    "log_softmax_backward": _Overloads(
+        ["_log_softmax_backward_data", "_log_softmax_backward_data.out"], _from_softmax_backward
+    ),
+    "addmv": _Overloads(["addmv", "addmv.out", "addmv_"], _from_addmv),
+    "upsample_nearest1d": _Overloads(
+        ["upsample_nearest1d", "upsample_nearest1d.out"],
+        lambda input, output_size, scales=None: (output_size, scales),
+    ),
+    "upsample_nearest1d_backward": _Overloads(
+        ["upsample_nearest1d_backward", "upsample_nearest1d_backward.grad_input"],
+        lambda dy, output_size, input_size, scales=None: (output_size, input_size, scales),
+    ),
+    # aten builds the out= forms of these two from the plain ones.
+    "slice_backward": _Overloads(["slice_backward"], lambda dy, *options: options),
+    "unfold_backward": _Overloads(
+        ["unfold_backward"], lambda dy, *options: options, broadcasts=False
+    ),
 }
 
+_wanted: dict[object, frozenset[str]] = {}  # by whom: each `enable`, and each open block
+_enabled: dict[str, torch.library.Library] = {}  # by op: its overrides
+_counters: dict[object, Counter[str]] = {}  # by open block
+_switch_lock = threading.RLock()
 
-def _from_aten(op: _Op, *args: Any, beta: Any = 1, alpha: Any = 1) -> tuple | None:
-    """The op's arguments from aten's, or None if aten means another thing."""
-    if op in (_softmax, _log_softmax):
-        input, dim, half_to_float = args
-        if half_to_float and not (input.is_cuda and input.dtype == torch.float16):
-            return None
-        return input, dim, torch.float32 if half_to_float else None
-    if op in (_softmax_backward, _log_softmax_backward):
-        _, y, _, dtype = args
-        half_to_float = y.is_cuda and (dtype, y.dtype) == (torch.float16, torch.float32)
-        return args if dtype == y.dtype or half_to_float else None
-    return (*args, beta, alpha) if op is _addmv else args
+
+class _Block(_DecoratorContextManager):
+    """As a decorator it is torch.no_grad's kin: it pickles, and follows a generator's steps."""
+
+    def __init__(self, names: frozenset[str]) -> None:
+        self.names = names
+        self.entries: list[object] = []  # one block may be entered again while it is open
+
+    def clone(self) -> "_Block":
+        return _Block(self.names)
+
+    @_uncompiled
+    def __enter__(self) -> Counter[str]:
+        with _switch_lock:
+            _want(entry := object(), self.names)
+            self.entries.append(entry)
+            return _counters.setdefault(entry, Counter())
+
+    @_uncompiled
+    def __exit__(self, *exception: object) -> None:
+        with _switch_lock:
+            entry = self.entries.pop()
+            del _counters[entry]
+            _wanted.pop(entry, None)  # unless `disable` has
+            _switch()
+
+
+def _select(ops: _Names, include: _Names, exclude: _Names) -> frozenset[str]:
+    def known(given: Iterable[str] | str) -> frozenset[str]:
+        names = [given] if isinstance(given, str) else list(given)
+        if unknown := [name for name in names if name not in _OPS]:
+            raise ValueError(f"unknown ops {unknown}; the names are {', '.join(_OPS)}")
+        return frozenset(names)
+
+    excluded = known(() if exclude is None else exclude)
+    if include is None:
+        return known(_OPS if ops is None else ops) - excluded
+    if ops is not None:
+        raise TypeError("include is another word for ops: give only one")
+    return known(include)
+
+
+@_uncompiled
+def _want(who: object, names: frozenset[str]) -> None:
+    if not hasattr(torch.library, "get_kernel"):
+        version = torch.__version__
+        raise RuntimeError(f"the switch needs torch 2.9, not {version}; direct calls work")
+    _dispatch_keys()  # if it raises, nothing has changed yet
+    with _switch_lock:
+        _wanted[who] = names
+        _switch()
+
+
+@_uncompiled
+def _want_nothing() -> None:
+    with _switch_lock:
+        _wanted.clear()
+        _switch()
 
 
 def _switch() -> None:
     """Override exactly the ops that are wanted."""
-    key = "CUDA" if torch.cuda.is_available() else "CPU"
-    with _switch_lock, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        wanted = set(itertools.chain(*_wanted.values()))
-        for name in _enabled.keys() - wanted:
-            _enabled.pop(name)._destroy()
-        for name in wanted - _enabled.keys():
-            library = _enabled[name] = torch.library.Library("aten", "IMPL")
-            for overload in _OVERLOADS.get(name) or [getattr(_aten, name).default]:
-                override = _override(_OPS[name], overload, key)
-                library.impl(overload, override, key, with_keyset=True, allow_override=True)
+    wanted = frozenset().union(*_wanted.values())
+    for name in _enabled.keys() - wanted:
+        _enabled.pop(name)._destroy()
+    for name in wanted - _enabled.keys():
+        library = _enabled[name] = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for key in _dispatch_keys():
+                for overload in _OVERLOADS[name].names:
+                    override = _override(name, overload, key)
+                    library.impl(overload, override, key, with_keyset=True, allow_override=True)
 
 
-def _override(op: _Op, overload: Any, key: str) -> Callable[..., Tensor]:
-    # Kept on the overload, so that two copies of this file fall back on aten and not on each other.
-    original = vars(overload).setdefault(f"gemskit_{key}", torch.library.get_kernel(overload, key))
-    in_place = overload is _aten.addmv_.default
+def _dispatch_keys() -> list[str]:
+    """Never by torch.cuda.is_available(), after which a forked child cannot use CUDA."""
+    keys = ["CUDA"] if torch.backends.cuda.is_built() else []
+    try:
+        return keys if backend("cpu") == "aten" else [*keys, "CPU"]
+    except RuntimeError:  # GEMSKIT_BACKEND names a file that must be meant for a GPU
+        if not torch.cuda.device_count():
+            raise
+        return keys
 
+
+def _override(name: str, overload_name: str, key: str) -> Callable[..., Tensor]:
+    packet, _, variant = overload_name.partition(".")
+    overload = getattr(getattr(_aten, packet), variant or "default")
+    in_place = packet.endswith("_")
+    out_name = overload._schema.arguments[-1].name if variant else None
+    _, translate, broadcasts = _OVERLOADS[name]
+    count = _OPS[name].count
+    beneath = torch.library.get_kernel(overload, key)
+
+    @_uncompiled
     def override(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-        tensors, options = args[: op.count], dict(kwargs)
-        out = args[0] if in_place else options.pop("out", None)
-        _choose(args[0].device)  # a forced backend that cannot start must not pass for bad input
-        try:
-            ours = _from_aten(op, *args, **options)
-            plan = _plan(op, ours) if ours else None
+        out, scalars = args[0] if in_place else None, kwargs
+        if out_name:
+            out = (scalars := kwargs.copy()).pop(out_name)
+        tensors, plan = args[:count], None
+        try:  # a subclass that is listening would hear calls that aten never makes
+            if not has_torch_function(tensors) and (options := translate(*args, **scalars)):
+                plan = _plan(name, tensors, options)
         except (IndexError, RuntimeError, ValueError):  # aten has its own error, or is lenient
-            plan = None
-        # aten's unfold_backward reads a gradient that is too small, where gemskit's broadcasts it.
-        if plan and not (plan.broadcast and op is _unfold_backward):
-            if out is None or plan.fits(out, tensors):
-                return plan.run(tensors, out)
-        return original.call_boxed(keys, *args, **kwargs)
+            _choose(tensors[0].device)  # but a forced backend that cannot start is no bad input
+        if not plan or plan.launch is _zero or (plan.broadcast and not broadcasts):
+            return pass_on(keys, args, kwargs)
+        if out is not None and not plan.fits(out, tensors):
+            return pass_on(keys, args, kwargs)
+        with _switch_lock:
+            for counter in _counters.values():
+                counter[name] += 1
+        return plan.run(tensors, out)
+
+    def pass_on(keys: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+        try:
+            return beneath.call_boxed(keys, *args, **kwargs)
+        except RuntimeError as error:
+            if "has been invalidated" not in str(error):
+                raise
+        # It was another library's override, now gone, and torch shows only the topmost kernel. So
+        # step aside for this call, and come back on top of whatever is there.
+        with _switch_lock:
+            _running = torch.library.get_kernel(overload, key)  # or torch would free this override
+            if name in _enabled:
+                _enabled.pop(name)._destroy()
+            try:
+                return overload.redispatch(keys, *args, **kwargs)
+            finally:
+                _switch()
 
     return override
 
 
 # ---- 5. Which file serves a device ---------------------------------------------------------------
+#
+# A kernel file exports DTYPES, the dtypes that it takes; trial(x), which launches one small kernel
+# on 64 float32 values; and a planner for each op that it serves, named as the op:
+#
+#   softmax(x, dim, dtype)                   log_softmax(x, dim, dtype)
+#   softmax_backward(dy, y, dim, dtype)      log_softmax_backward(dy, y, dim, dtype)
+#   upsample_nearest1d(x, outputs, ratio)    upsample_nearest1d_backward(dy, inputs, ratio)
+#   addmv(bias, mat, vec, beta, alpha)       alpha is not 0; if beta is, bias stays unread
+#   slice_backward(dy, dim, length, start, step)    out has `length` at dim, and
+#   unfold_backward(dy, dim, length, step)          1 <= step <= length + 1
+#
+# A planner reads only the shapes, strides and dtypes of its tensors and keeps none of them. It
+# returns launch(out, *tensors), which serves every call like this one. Arguments are valid, dim is
+# not negative, and tensors are expanded and not empty. `out` is contiguous, has `dtype` where that
+# is given, lies on the current device, and overlaps no input, except that it may be addmv's bias.
 
 _BACKENDS = ("nvidia", "kunlunxin", "spacemit", "aten")
-
-
-def backend(device_or_tensor: torch.device | str | int | Tensor) -> str:
-    """What serves a device: "nvidia", "kunlunxin", "spacemit" or "aten"."""
-    device = device_or_tensor
-    return _choose(device.device if isinstance(device, Tensor) else torch.device(device))[0]
+_SPACEMIT = ("spine_triton", "spacemit")  # its keys among Triton's backends
+_warned: set[str] = set()  # device types
 
 
 @functools.cache
+@_uncompiled
 def _choose(device: torch.device) -> tuple[str, ModuleType | None]:
     forced = os.environ.get("GEMSKIT_BACKEND")
     if forced and forced not in _BACKENDS:
@@ -934,22 +1247,24 @@ def _choose(device: torch.device) -> tuple[str, ModuleType | None]:
     if forced == "aten" or device.type == "meta":
         return "aten", None
     try:
-        name = _detect(device.type)
-        if forced and name == "aten":
-            raise RuntimeError("no kernel runs there. On a CPU, set TRITON_INTERPRET=1")
-        name = forced or name
-        return name, None if name == "aten" else _load(name)
+        if (name := _detect(device.type)) == "aten":
+            if forced:
+                raise RuntimeError("no kernel runs there. On a CPU, set TRITON_INTERPRET=1")
+            return "aten", None
+        file = _load(name := forced or name)
+        _untraced(_trial, file, device)
+        return name, file
+    except torch.cuda.OutOfMemoryError:  # no reason to give up on the device
+        raise
     except Exception as cause:  # a driver that cannot start may raise anything
-        problem = f"gemskit cannot start its kernels on {device.type}: {cause}"
+        problem = f"gemskit cannot start its kernels on {device.type}: {cause}{_remedy(cause)}"
         if forced:
             raise RuntimeError(f"{problem} (GEMSKIT_BACKEND is {forced})") from cause
-        _warn_once(f"{problem}. Using aten; GEMSKIT_BACKEND=aten silences this.")
+        if device.type not in _warned:
+            _warned.add(device.type)
+            advice = "Using aten; GEMSKIT_BACKEND=aten silences this."
+            warnings.warn(f"{problem}. {advice}", RuntimeWarning, stacklevel=2)
         return "aten", None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _interpreted() -> bool:
@@ -967,12 +1282,9 @@ def _detect(device_type: str) -> str:
             return "aten"
         raise RuntimeError(f"{cause}. Install Triton: pip install triton") from cause
     driver = triton.runtime.driver
-    if _interpreted() and triton.__version__.startswith("3.6."):
-        if tuple(map(int, importlib.import_module("numpy").__version__.split(".")[:2])) >= (2, 4):
-            raise RuntimeError("Triton 3.6 cannot interpret with this numpy. Install 'numpy<2.4'")
 
     if device_type == "cpu":
-        keys = [key for key in ("spine_triton", "spacemit") if key in triton.backends.backends]
+        keys = [key for key in _SPACEMIT if key in triton.backends.backends]
         if not keys:
             return "nvidia" if _interpreted() else "aten"
         with contextlib.suppress(RuntimeError):  # raised while no driver is active
@@ -981,12 +1293,6 @@ def _detect(device_type: str) -> str:
         driver.set_active(importlib.import_module(f"triton.backends.{keys[0]}.driver").CPUDriver())
         return "spacemit"
 
-    try:
-        importlib.import_module("triton.runtime.cache").get_cache_manager("00").put("", "gemskit")
-    except OSError as cause:
-        raise RuntimeError(f"{cause}. Set TRITON_CACHE_DIR to a writable folder") from cause
-    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
-        raise RuntimeError("Triton needs a C compiler. Install gcc, or set CC to one")
     target = driver.active.get_current_target()
     if target.backend == "xpu" and isinstance(target.arch, int):  # Intel's arch is a dict
         return "kunlunxin"
@@ -997,14 +1303,72 @@ def _detect(device_type: str) -> str:
 
 @functools.cache
 def _load(name: str) -> ModuleType:
-    """Import the kernel file beside this one by its path, so that no namesake can stand in."""
-    path = Path(__file__).with_name(f"kernels_{name}.py")
-    spec = importlib.util.spec_from_file_location(f"{__name__}.{path.stem}", path)
-    if not (path.exists() and spec and spec.loader):
-        raise RuntimeError(f"{path.name} is missing. Copy it into {path.parent}")
+    """Import the kernel file from this one's folder or zip alone, so no namesake can stand in."""
+    folder = os.path.dirname(__file__)
+    spec = importlib.machinery.PathFinder.find_spec(f"{__name__}.kernels_{name}", [folder])
+    if not (spec and spec.loader):
+        raise RuntimeError(f"kernels_{name}.py is missing. Copy it into {folder}")
     module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # through which Triton finds the source in a zip
     spec.loader.exec_module(module)
     return module
+
+
+@functools.cache
+def _trial(file: ModuleType, device: torch.device) -> None:
+    """Launch one kernel, unseen by the caller's modes and transforms, and do not wait for it."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch._C.DisableTorchFunction())
+        stack.enter_context(torch._C._DisableTorchDispatch())
+        stack.enter_context(torch._C._DisableFuncTorch())
+        if _interpreted():  # this fault shows only in a kernel that has a loop
+            triton, numpy = map(importlib.import_module, ("triton", "numpy"))
+            if triton.__version__.startswith("3.6.") and _version(numpy) >= (2, 4):
+                raise RuntimeError("Triton 3.6 cannot interpret with this numpy. Install numpy<2.4")
+        else:  # a trial from Triton's cache would show neither that it can write nor build
+            cache = importlib.import_module("triton.runtime.cache")
+            cache.get_cache_manager("00").put("", "gemskit")
+            if not shutil.which(_compiler()):
+                stack.enter_context(_empty_cache())
+        x = torch.zeros(64, dtype=torch.float32, device=device)
+        _on_device(x.device, file.trial)(x)
+
+
+def _version(module: ModuleType) -> tuple[int, ...]:
+    return tuple(map(int, module.__version__.split(".")[:2]))
+
+
+@contextlib.contextmanager
+def _empty_cache() -> Iterator[None]:
+    before = os.environ.get("TRITON_CACHE_DIR")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        os.environ["TRITON_CACHE_DIR"] = folder
+        try:
+            yield
+        finally:
+            del os.environ["TRITON_CACHE_DIR"]
+            if before is not None:
+                os.environ["TRITON_CACHE_DIR"] = before
+
+
+def _compiler() -> str:
+    """What the installed Triton usually builds its launchers with."""
+    backends = importlib.import_module("triton.backends").backends
+    return "g++" if backends.keys() & {"xpu", *_SPACEMIT} else os.environ.get("CC", "gcc")
+
+
+def _remedy(cause: Exception) -> str:
+    """For an error of Triton's, by what it says and where it arose. Ours name their own remedy."""
+    story = "".join(traceback.format_exception(cause))
+    if re.search(r"PTXASError|ptxas.*sm_\d", story):
+        return ". The kernels need a GPU of sm_70 or later that this Triton supports"
+    if re.search(r"C compiler|subprocess\.py|'(gcc|g\+\+)'", story):
+        if _compiler() == "g++":
+            return ". Install g++ and Python's headers"
+        return ". Install gcc and Python's headers, or set CC to a C compiler"
+    if isinstance(cause, OSError) and "cache" in story:
+        return ". Set TRITON_CACHE_DIR to a writable folder"
+    return ""
 
 
 # ---- 6. The self-check ---------------------------------------------------------------------------
@@ -1014,53 +1378,62 @@ def _self_check() -> bool:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not platform.machine().startswith("riscv"):
         os.environ.setdefault("TRITON_INTERPRET", "1")
-    timed = device == "cuda" and not _interpreted()
-    name = torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU"
-    print(f"gemskit {__version__}, torch {torch.__version__}, {name}")
-    if backend(device) == "aten":
+    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU"
+    print(f"gemskit {__version__}, torch {torch.__version__}, {hardware}")
+    name, file = _choose(torch.device(device))
+    if not file:
         print("FAILED: aten serves this device, so there is no kernel to check")
         return False
-    print(f"served by kernels_{backend(device)}.py" + _interpreted() * ", in Triton's interpreter")
+    print(f"served by kernels_{name}.py" + (", in Triton's interpreter" if _interpreted() else ""))
 
-    def seconds(function: Callable, args: tuple) -> float:
-        function(*args)
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(20):
-            function(*args)
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    passed, rows = True, 8192 if timed else 5
-    for dtype, bound in ((torch.float32, 1e-5), (torch.float16, 1e-3)):
-        x = torch.randn(rows, 2000, device=device, dtype=dtype)
-        cases: dict[str, tuple] = {
-            "softmax": (x.T.contiguous().T, 1, None),
-            "softmax_backward": (x, x.softmax(1), 1, None),
-            "log_softmax": (x, 1, None),
-            "log_softmax_backward": (x, x.log_softmax(1), 1, None),
-            "addmv": (x[:, 0], x, x[0], 1, 1),
-            "upsample_nearest1d": (x[None], 3000),
-            "upsample_nearest1d_backward": (x[None], 2000, (1, rows, 500)),
-            "slice_backward": (x, (rows, 4000), 1, 1, None, 2),
-            "unfold_backward": (x.view(rows, 125, 16), (rows, 1008), 1, 16, 8),
-        }
-        for name, op in _OPS.items():
-            args = cases[name]
-            wide = [arg.cpu().double() if isinstance(arg, Tensor) else arg for arg in args]
-            call = op.describe(*wide)
-            expected = call.aten(*call.args)
-            error = float((_run(op, *args).cpu() - expected).abs().max() / expected.abs().max())
-            passed &= error <= bound
-            line = f"{name:28} {dtype}  error {error:.0e}"
-            line += "  ok" if error <= bound else "  MISMATCH"
-            if timed:
-                call = op.describe(*args)
-                speed_up = seconds(call.aten, call.args) / seconds(_run, (op, *args))
-                line += f"  {speed_up:.1f}x aten"
-            print(line)
+    passed = True
+    for op in _OPS.values():
+        if hasattr(file, op.name):
+            passed &= _check_op(op, device, torch.float32, bound=1e-5)
+            passed &= _check_op(op, device, torch.float16, bound=1e-3)
+        else:
+            print(f"{op.name:28} not in kernels_{name}.py, so aten serves it")
     print("passed" if passed else "FAILED")
     return passed
+
+
+def _check_op(op: _Op, device: str, dtype: torch.dtype, bound: float) -> bool:
+    """Compare one call with aten's in float64 on the CPU, and on a GPU time it too."""
+    timed = device == "cuda" and not _interpreted()
+    rows = 8192 if timed else 5
+    x = torch.randn(rows, 2000, device=device, dtype=dtype)
+    examples: dict[str, tuple] = {
+        "softmax": (x.T.contiguous().T, 1, None),
+        "softmax_backward": (x, x.softmax(1), 1, None),
+        "log_softmax": (x, 1, None),
+        "log_softmax_backward": (x, x.log_softmax(1), 1, None),
+        "addmv": (x[:, 0], x, x[0], 1, 1),
+        "upsample_nearest1d": (x[None], 3000, None),
+        "upsample_nearest1d_backward": (x[None], 2000, (1, rows, 500), None),
+        "slice_backward": (x, (rows, 4000), 1, 1, None, 2),
+        "unfold_backward": (x.view(rows, 125, 16), (rows, 1008), 1, 16, 8),
+    }
+    args = examples[op.name]
+    ours = functools.partial(_run, op.name, args[: op.count], *args[op.count :])
+    wide = [arg.cpu().double() if isinstance(arg, Tensor) else arg for arg in args]
+    expected = op.describe(*wide).aten()
+    error = float((ours().cpu() - expected).abs().max() / expected.abs().max())
+    line = f"{op.name:28} {dtype}  error {error:.0e}  {'ok' if error <= bound else 'MISMATCH'}"
+    if timed:
+        speed_up = _seconds(op.describe(*args).aten) / _seconds(ours)
+        line += f"  {speed_up:.1f}x aten"
+    print(line)
+    return error <= bound
+
+
+def _seconds(function: Callable[[], Tensor]) -> float:
+    function()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(20):
+        function()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":

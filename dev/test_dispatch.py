@@ -1,6 +1,7 @@
 """Which file serves which device, with Triton's drivers faked."""
 
 import os
+import subprocess
 import sys
 import types
 from unittest import mock
@@ -8,9 +9,13 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from examples import Module, python
+from torch.fx.experimental.proxy_tensor import make_fx
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import PTXASError
 
 import gemskit
+from test_gemskit import DEVICE, gpu
 
 NVIDIA, KUNLUNXIN = GPUTarget("cuda", 90, 32), GPUTarget("xpu", 3, 1)
 INTEL, SPACEMIT = GPUTarget("xpu", {}, 32), GPUTarget("cpu", "spacemit-a100", 0)
@@ -38,10 +43,13 @@ class Drivers:
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Call it with Triton's current target and its backends' keys."""
+    """Call it with Triton's current target and its backends' keys, and what a trial launch does."""
 
-    def install(target, *keys):
-        drivers = Drivers(target)
+    def install(target, *keys, trial=lambda x: None):
+        drivers, zeros = Drivers(target), torch.zeros
+        for name in gemskit._BACKENDS[:3]:
+            monkeypatch.setattr(gemskit._load(name), "trial", trial)
+        monkeypatch.setattr(torch, "zeros", lambda size, dtype, device: zeros(size, dtype=dtype))
         monkeypatch.setattr(triton.runtime, "driver", drivers)
         monkeypatch.setattr(triton.backends, "backends", dict.fromkeys(keys))
         for key in {"spine_triton", "spacemit"} & set(keys):
@@ -53,10 +61,20 @@ def machine(monkeypatch):
         gemskit._load(name)
     for variable in ("TRITON_INTERPRET", "GEMSKIT_BACKEND"):
         monkeypatch.delenv(variable, raising=False)
-    forgetters = (gemskit._choose.cache_clear, gemskit._warn_once.cache_clear, gemskit._plans.clear)
-    [forget() for forget in forgetters]
-    yield install
-    [forget() for forget in forgetters]
+    return install
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    def forget():
+        gemskit._choose.cache_clear()
+        gemskit._trial.cache_clear()
+        gemskit._warned.clear()
+        gemskit._plans.clear()
+
+    forget()
+    yield
+    forget()
 
 
 @pytest.mark.filterwarnings("error")
@@ -95,9 +113,9 @@ def test_spacemits_driver_is_activated_unless_it_is_already(machine):
 
 
 def test_the_choice_is_made_once_per_device(machine):
-    drivers = machine(NVIDIA, "nvidia")
+    drivers = machine(NVIDIA, "nvidia", trial=(trial := mock.Mock()))
     assert [gemskit.backend("cuda:0") for _ in range(3)] == ["nvidia"] * 3
-    assert drivers.active.get_current_target.call_count == 1
+    assert drivers.active.get_current_target.call_count == trial.call_count == 1
 
 
 def no_kernel_file(monkeypatch, folder):
@@ -118,7 +136,6 @@ def new_numpy(monkeypatch, folder):
 
 FAILURES = {  # the remedy that the warning names, and how to cause it
     "pip install triton": lambda patch, _: patch.setitem(sys.modules, "triton.backends", None),
-    "Install gcc": lambda patch, folder: patch.setenv("CC", str(folder / "cc")),
     "TRITON_CACHE_DIR": lambda patch, _: patch.setenv("TRITON_CACHE_DIR", f"{os.devnull}/cache"),
     "kernels_nvidia.py is missing. Copy it": no_kernel_file,
     "Install 3.6": old_triton,
@@ -141,6 +158,121 @@ def test_a_failed_start_gives_aten_and_one_warning(machine, remedy, monkeypatch,
         gemskit.backend("cuda")
 
 
+def run(program):
+    return lambda x: subprocess.check_call([program], env={"PATH": os.devnull})
+
+
+def fail(error):
+    return mock.Mock(side_effect=error)
+
+
+NO_COMPILER = RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
+OLD_CARD = PTXASError("Feature '.evict_last' requires .target sm_70 or higher")
+
+
+@pytest.mark.parametrize(
+    "device, target, key, trial, remedy",
+    [
+        ("cuda", GPUTarget("cuda", 61, 32), "nvidia", fail(OLD_CARD), "GPU of sm_70 or later"),
+        ("cuda", NVIDIA, "nvidia", fail(NO_COMPILER), "Install gcc"),
+        ("cuda", NVIDIA, "nvidia", run("my-cc"), "Install gcc.*set CC"),
+        ("cuda", KUNLUNXIN, "xpu", fail(NO_COMPILER), r"Install g\+\+"),
+        ("cpu", SPACEMIT, "spine_triton", run("g++"), r"Install g\+\+"),
+        ("cuda", NVIDIA, "nvidia", fail(ValueError("no reason known")), "no reason known. Using"),
+    ],
+)
+def test_a_failed_trial_gives_aten_and_its_remedy(machine, device, target, key, trial, remedy):
+    machine(target, key, trial=trial)
+    with pytest.warns(RuntimeWarning, match=remedy) as warned:
+        assert {gemskit.backend(name) for name in (device, f"{device}:0")} == {"aten"}
+    assert len(warned) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_triton_with_its_own_compiler_is_accepted(machine, monkeypatch, tmp_path):
+    """Once it has built something, for which the trial gets an empty cache."""
+    caches = []
+    machine(NVIDIA, "nvidia", trial=lambda x: caches.append(os.listdir(triton.knobs.cache.dir)))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PATH", os.devnull)
+    monkeypatch.delenv("CC", raising=False)
+    assert gemskit.backend("cuda") == "nvidia"
+    assert caches == [[]] and os.environ["TRITON_CACHE_DIR"] == str(tmp_path)
+
+
+def test_a_trial_that_runs_out_of_memory_is_tried_again(machine):
+    machine(NVIDIA, "nvidia", trial=fail([torch.cuda.OutOfMemoryError(), None]))
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        gemskit.backend("cuda")
+    assert gemskit.backend("cuda") == "nvidia"
+
+
+def under_fake_mode(function, x):
+    with torch._subclasses.FakeTensorMode() as mode:
+        function(mode.from_tensor(x))
+
+
+def under_meta_device(function, x):
+    with torch.device("meta"):
+        function(x)
+
+
+WATCHERS = {
+    "fake mode": under_fake_mode,
+    "meta device": under_meta_device,
+    "make_fx": lambda f, x: make_fx(f)(x).code,
+    "export": lambda f, x: torch.export.export(Module(f), (x,), strict=False).graph_module.code,
+    "jit.trace": lambda f, x: torch.jit.trace(f, x, check_trace=False).code,
+    "grad": lambda f, x: torch.func.grad(f)(x),
+    "functionalize": lambda f, x: torch.func.functionalize(f)(x),
+    "compile": lambda f, x: torch.compile(f, backend="eager")(x),
+}
+if not hasattr(torch.jit, "trace"):
+    del WATCHERS["jit.trace"]
+
+
+@pytest.mark.parametrize("watch", WATCHERS.values(), ids=WATCHERS)
+@pytest.mark.filterwarnings("ignore", "error:gemskit")
+def test_the_real_trial_is_unseen_by_whatever_watches_the_first_call(watch, monkeypatch):
+    def first_call(x):
+        return x.sum() * (gemskit.backend(x) == "nvidia")
+
+    file = gemskit._load("nvidia")
+    monkeypatch.setattr(file, "trial", trial := mock.Mock(wraps=file.trial))
+    recorded = watch(first_call, torch.ones(2, device=DEVICE))
+    [[x]] = [call.args for call in trial.call_args_list]
+    assert type(x) is torch.Tensor and x.data_ptr() and x.device.type == DEVICE
+    assert not isinstance(recorded, str) or "zeros" not in recorded
+
+
+CAPTURE = """
+import torch, gemskit
+x, graph = torch.randn(5, 8, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    y = gemskit.softmax(x)
+x.normal_()
+graph.replay()
+torch.testing.assert_close(y, x.softmax(1))
+print(gemskit.backend(x))
+"""
+
+
+@gpu
+def test_the_very_first_call_may_be_captured_in_a_cuda_graph():
+    assert python(CAPTURE) == "nvidia\n"
+
+
+@gpu
+def test_a_missing_compiler_is_found_by_a_real_trial(tmp_path):
+    script = """
+import torch, gemskit, pytest
+with pytest.warns(RuntimeWarning, match="Install gcc"):
+    print(gemskit.softmax(torch.zeros(2, device="cuda")).tolist(), gemskit.backend("cuda"))
+"""
+    output = python(script, CC=str(tmp_path / "cc"), TRITON_CACHE_DIR=str(tmp_path))
+    assert output == "[0.5, 0.5] aten\n"
+
+
 def test_the_environment_forces_the_choice(machine, monkeypatch):
     machine(NVIDIA, "nvidia")
     for name in gemskit._BACKENDS:
@@ -153,3 +285,17 @@ def test_the_environment_forces_the_choice(machine, monkeypatch):
     monkeypatch.setenv("GEMSKIT_BACKEND", "amd")
     with pytest.raises(ValueError, match=r"'amd'.*nvidia, kunlunxin, spacemit, aten"):
         gemskit.softmax(torch.ones(2))
+
+
+def test_the_switch_covers_the_cpu_only_if_a_file_serves_it(machine, monkeypatch):
+    machine(NVIDIA, "nvidia")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    assert gemskit._dispatch_keys() == ["CUDA"]
+    gemskit._choose.cache_clear()
+    monkeypatch.setenv("GEMSKIT_BACKEND", "nvidia")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert gemskit._dispatch_keys() == ["CUDA"]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
+        gemskit.enable()
+    assert not gemskit._wanted

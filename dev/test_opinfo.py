@@ -5,12 +5,13 @@ import torch
 from torch.testing import assert_close
 
 import gemskit
-from test_gemskit import DEVICE, served_by
+from test_gemskit import DEVICE
 
 pytest.importorskip("expecttest", reason="torch's OpInfo database imports it")
 
 NAMES = ["softmax", "addmv", "mv", "slice", "narrow", "unfold", "nn.functional.upsample_nearest"]
 NAMES += ["softmax.with_dtype", "nn.functional.interpolate.nearest"]
+NAMES += ["log_softmax", "log_softmax.with_dtype", "nn.functional.cross_entropy"]
 
 
 @pytest.fixture(scope="module")
@@ -31,18 +32,16 @@ def forward_and_backward(info, sample):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", NAMES)
-def test_samples(database, name, dtype):
-    with served_by("nvidia") as paths:
-        torch.use_deterministic_algorithms(False)
-        for sample in database[name].sample_inputs(DEVICE, dtype, requires_grad=True):
-            expected = forward_and_backward(database[name], sample)
-            with gemskit.use_gems():
-                result = forward_and_backward(database[name], sample)
-            assert_close(result, expected)
+def test_samples(database, name, dtype, paths):
+    for sample in database[name].sample_inputs(DEVICE, dtype, requires_grad=True):
+        expected = forward_and_backward(database[name], sample)
+        with gemskit.use_gems():
+            result = forward_and_backward(database[name], sample)
+        assert_close(result, expected, equal_nan=True)  # the mean of no labels is NaN
     assert paths
 
 
-def test_error_inputs(database):
+def test_error_inputs(database, paths):
     errors = [
         (info, error)
         for info in map(database.get, NAMES)
@@ -50,7 +49,7 @@ def test_error_inputs(database):
         for error in info.error_inputs(DEVICE)
     ]
     assert errors
-    with served_by("nvidia"), gemskit.use_gems():
+    with gemskit.use_gems():
         for info, error in errors:
             sample = error.sample_input
             with pytest.raises(error.error_type, match=error.error_regex):

@@ -2,10 +2,14 @@
 
 import concurrent.futures
 import contextlib
+import gc
+import subprocess
+import weakref
 from unittest import mock
 
 import pytest
 import torch
+from examples import CALLS, ROOT, Module, each_op, matrix, python, weighted, with_gradient
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -13,61 +17,11 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import gemskit
-from test_gemskit import DEVICE, INTERPRETED, gpu, served_by
-
-aten = torch.ops.aten
-
-# Each op as a function of one (rows, cols) matrix: gemskit's, then aten's.
-CALLS = {
-    "softmax": (lambda x: gemskit.softmax(x.T, 0), lambda x: x.T.softmax(0)),
-    "softmax_backward": (
-        lambda x: gemskit.softmax_backward(x, x * x, 1),
-        lambda x: aten._softmax_backward_data(x, x * x, 1, x.dtype),
-    ),
-    "addmv": (
-        lambda x: gemskit.addmv(x[0, 0], x, x[0], beta=2, alpha=0.5),
-        lambda x: torch.addmv(x[0, 0], x, x[0], beta=2, alpha=0.5),
-    ),
-    "upsample_nearest1d": (
-        lambda x: gemskit.upsample_nearest1d(x[None], None, 2.0),
-        lambda x: aten.upsample_nearest1d(x[None], [2 * x.size(1)], 2.0),
-    ),
-    "upsample_nearest1d_backward": (
-        lambda x: gemskit.upsample_nearest1d_backward(x[None], x.size(1), (1, x.size(0), 2)),
-        lambda x: aten.upsample_nearest1d_backward(x[None], [x.size(1)], (1, x.size(0), 2)),
-    ),
-    "slice_backward": (
-        lambda x: gemskit.slice_backward(x, (x.size(0), 2 * x.size(1)), 1, 1, None, 2),
-        lambda x: aten.slice_backward(x, (x.size(0), 2 * x.size(1)), 1, 1, 2**62, 2),
-    ),
-    "unfold_backward": (
-        lambda x: gemskit.unfold_backward(x[:, :3], [x.size(0) + 2], 0, 3, 1),
-        lambda x: aten.unfold_backward(x[:, :3], [x.size(0) + 2], 0, 3, 1),
-    ),
-}
-each_op = pytest.mark.parametrize("ours, theirs", CALLS.values(), ids=CALLS)
+from test_gemskit import DEVICE, INTERPRETED, gpu
 
 
-@pytest.fixture(autouse=True)
-def paths():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with served_by("nvidia") as taken:
-        torch.use_deterministic_algorithms(False)
-        yield taken
-
-
-def matrix(rows=5, cols=8, **options):
-    return torch.randn(rows, cols, device=DEVICE, **options)
-
-
-def weighted(result):
-    return (result.flatten() * torch.arange(result.numel(), device=DEVICE).cos()).sum()
-
-
-def with_gradient(function, x):
-    result = function(x)
-    return result, *torch.autograd.grad(weighted(result), x)
+def test_every_op_has_an_example():
+    assert list(CALLS) == list(gemskit._OPS)
 
 
 @each_op
@@ -102,17 +56,24 @@ def test_compile_with_out_and_dtype(paths):
     assert len(paths) == 2
 
 
+def test_compile_around_a_number_that_breaks_the_graph(paths):
+    def ours(x, alpha):
+        return gemskit.addmv(x[:, 0], x, x[0], alpha=alpha) + 1
+
+    x, compiled = matrix(), torch.compile(ours, backend="aot_eager")
+    for alpha in (2.0, 2.0, 3.0):
+        expected = torch.addmv(x[:, 0], x, x[0], alpha=alpha) + 1
+        assert_close(compiled(x, torch.tensor(alpha)), expected)
+    assert len(paths) == 3
+
+
 @each_op
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(ours, theirs, strict, paths):
-    class Module(torch.nn.Module):
-        def forward(self, x):
-            return ours(x)
-
     rows = {"x": {0: torch.export.Dim("rows", min=3)}}
     if ours is CALLS["upsample_nearest1d_backward"][0] and not strict:
         rows = None  # aten's own op cannot take symbolic sizes there
-    exported = torch.export.export(Module(), (matrix(),), dynamic_shapes=rows, strict=strict)
+    exported = torch.export.export(Module(ours), (matrix(),), dynamic_shapes=rows, strict=strict)
     x = matrix(rows=11 if rows else 5)
     assert_close(exported.module()(x), theirs(x))
     assert bool(paths) == strict
@@ -123,6 +84,8 @@ def test_registered_schemas_never_change():
     assert [str(op.registered._schema) for op in gemskit._OPS.values()] == [
         "gemskit::softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
         "gemskit::softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor",
+        "gemskit::log_softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
+        "gemskit::log_softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor",
         "gemskit::addmv(Tensor input, Tensor mat, Tensor vec, Scalar beta, Scalar alpha) -> Tensor",
         "gemskit::upsample_nearest1d(Tensor input, SymInt[] output_size, float? scales) -> Tensor",
         "gemskit::upsample_nearest1d_backward(Tensor grad, SymInt[] output_size, "
@@ -134,23 +97,80 @@ def test_registered_schemas_never_change():
     ]
 
 
+EXPORT = """
+import sys, torch, gemskit
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        y = gemskit.softmax(x.half(), -1, torch.float32)
+        return (
+            y,
+            gemskit.softmax_backward(x, y, -1),
+            gemskit.addmv(x[0, 0], x, x[0], beta=2, alpha=0.5),
+            gemskit.upsample_nearest1d(x[None], scales=2.05),
+            gemskit.upsample_nearest1d_backward(x[None], 8, [1, 5, 4]),
+            gemskit.slice_backward(x, [5, 16], -1, None, None, -2),
+            gemskit.unfold_backward(x, [16], 0, 8, 2),
+        )
+
+x = torch.arange(40.0, device=sys.argv[1]).cos().view(5, 8)
+torch.export.save(torch.export.export(Model(), (x,), strict=True), "program.pt2")
+torch.save((x, Model()(x)), "values.pt")
+"""
+
+
+def test_a_program_exported_with_the_first_release_loads_and_runs(tmp_path, paths):
+    release = subprocess.run(["git", "show", "048de14:gemskit.py"], cwd=ROOT, capture_output=True)
+    if release.returncode:
+        pytest.skip("needs the repository's history")
+    (tmp_path / "gemskit.py").write_bytes(release.stdout)
+    python(EXPORT, DEVICE, cwd=tmp_path, GEMSKIT_BACKEND="aten")
+    x, expected = torch.load(tmp_path / "values.pt")
+    assert_close(torch.export.load(tmp_path / "program.pt2").module()(x), expected)
+    assert len(paths) >= len(expected)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_opcheck(name, paths):
     op, recorded = gemskit._OPS[name], []
-    with mock.patch.object(op, "call", lambda *args: recorded.extend(op.check(*args))):
+
+    def record(_, tensors, *options):
+        recorded.extend(op.describe(*tensors, *options).args)
+
+    with mock.patch.object(gemskit, "_run", record):
         CALLS[name][0](matrix())
     args = [x.clone().requires_grad_() if torch.is_tensor(x) else x for x in recorded]
     assert set(torch.library.opcheck(op.registered, args).values()) == {"SUCCESS"}
     assert paths
 
 
-@each_op
+@contextlib.contextmanager
+def cuda_autocast():
+    """torch.autocast("cuda", bfloat16), which turns itself off where there is no GPU."""
+    before = torch.get_autocast_dtype("cuda")
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+        torch.set_autocast_dtype("cuda", before)
+
+
+@pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
-def test_autocast(ours, theirs, dtype, paths):
+def test_autocast(name, dtype, paths):
+    """Without a GPU, gemskit's tensors only claim to be on one. The dtypes are aten's on CUDA."""
+    ours, theirs = CALLS[name]
+    casts = dict.fromkeys(["softmax", "log_softmax", "upsample_nearest1d"], torch.float32)
+    casts["addmv"] = torch.bfloat16
+    cast = dtype if dtype == torch.float64 else casts.get(name, dtype)
     x = matrix(dtype=dtype, requires_grad=True)
-    with torch.autocast(DEVICE, torch.bfloat16):
-        result, expected = ours(x), theirs(x)
-    assert_close(result, expected, rtol=0.02, atol=0.02)  # the dtypes too
+    with cuda_autocast():
+        assert DEVICE == "cpu" or theirs(x).dtype == cast
+        with mock.patch.object(torch.Tensor, "is_cuda", True):
+            result = ours(x)
+    assert_close(result, theirs(x.to(cast)), rtol=0.02, atol=0.02)  # the dtypes too
     assert torch.autograd.grad(result.sum(), x)[0].dtype == dtype
     assert paths
 
@@ -176,32 +196,32 @@ def on_fake(function, x):
         return tuple(function(mode.from_tensor(x)).shape)
 
 
-TRANSFORMS = {
+BY_ATEN = {
     "vmap": lambda f, x: torch.vmap(f)(torch.stack([x, x.cos()])),
     "jvp": lambda f, x: torch.func.jvp(f, (x,), (x.cos(),)),
     "jacrev": lambda f, x: torch.func.jacrev(f)(x),
     "functionalize": lambda f, x: torch.func.functionalize(f)(x),
     "forward AD": dual,
-    "jit.trace": lambda f, x: torch.jit.trace(f, x.cos())(x),
-    "make_fx": lambda f, x: make_fx(f)(x.cos())(x),
     "meta": lambda f, x: tuple(f(x.to("meta")).shape),
     "fake": on_fake,
     "subclass": lambda f, x: f(TwoTensor(x.cos(), x)).b,
+}
+BY_KERNELS = {
+    "make_fx": lambda f, x: make_fx(f)(x.cos())(x),
+    "make_fx before dispatch": lambda f, x: make_fx(f, pre_dispatch=True)(x.cos())(x),
     "parameter": lambda f, x: f(torch.nn.Parameter(x)),
     "lazy zero gradient": lambda f, x: with_gradient(lambda x: f(x).sgn(), x.requires_grad_()),
     "inference mode": lambda f, x: torch.inference_mode()(f)(x),
 }
-if not hasattr(torch.jit, "trace"):
-    del TRANSFORMS["jit.trace"]
 
 
 @each_op
-@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.parametrize("name", BY_ATEN | BY_KERNELS)
 @pytest.mark.filterwarnings("ignore")
-def test_transform(ours, theirs, transform, paths):
-    x = matrix()
+def test_transform(ours, theirs, name, paths):
+    x, transform = matrix(), (BY_ATEN | BY_KERNELS)[name]
     assert_close(transform(ours, x), transform(theirs, x))
-    assert paths or transform not in map(TRANSFORMS.get, ("make_fx", "parameter", "inference mode"))
+    assert bool(paths) == (name in BY_KERNELS)
 
 
 def test_dtypes_that_no_kernel_takes_go_to_aten(paths):
@@ -223,8 +243,29 @@ def test_threads(ours, theirs, paths):
     assert paths
 
 
-def test_a_launch_happens_on_the_tensors_device():
-    """With a fake, since it would take two GPUs."""
+@each_op
+def test_a_cached_plan_keeps_no_tensor_alive(ours, theirs, paths):
+    x = matrix(requires_grad=True)
+    results = with_gradient(ours, x)
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, *results)]
+    assert all(storage() is not None for storage in storages)
+    del x, results
+    gc.collect()
+    assert any(gemskit._plans.values()) and all(storage() is None for storage in storages)
+
+
+def test_an_op_that_the_kernel_file_lacks_goes_to_aten(paths, monkeypatch):
+    monkeypatch.delattr(gemskit._load("nvidia"), "softmax_backward")
+    (ours, theirs), x = CALLS["softmax"], matrix(requires_grad=True)
+    expected = with_gradient(theirs, x)
+    assert_close(with_gradient(ours, x), expected)
+    with gemskit.use_gems() as served:
+        assert_close(with_gradient(theirs, x), expected)
+    assert served == {"softmax": 1} and paths and not any("backward" in path for path in paths)
+
+
+def test_a_launch_happens_on_the_tensors_device(monkeypatch):
+    """With fakes, since it would take two GPUs."""
     events = []
 
     @contextlib.contextmanager
@@ -233,11 +274,12 @@ def test_a_launch_happens_on_the_tensors_device():
         yield
         events.append("exit")
 
-    plan = gemskit._Plan(lambda *_: events.append("launch"), (1,), torch.float32, None)
-    current = mock.patch.object(torch._C, "_cuda_getDevice", lambda: 0, create=True)
-    with current, mock.patch.object(torch.cuda, "device", device):
-        for index in (0, 1):
-            plan.run((), mock.Mock(get_device=lambda index=index: index))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device", device)
+    for index in (0, 1):
+        gemskit._on_device(torch.device("cuda", index), lambda: events.append("launch"))()
     assert events == ["launch", "enter 1", "launch", "exit"]
 
 
@@ -277,7 +319,7 @@ def test_side_stream_and_no_wait_for_the_gpu(ours, theirs, paths):
 
 
 @gpu
-def test_split_softmax_finishes_with_the_same_bits_on_a_crowded_gpu(paths):
+def test_long_rows_finish_with_the_same_bits_on_a_crowded_gpu(paths):
     inputs = [matrix(1, 2**24), matrix(64, 262144), matrix(8192, 4096).T, matrix(3, 2**22 + 1)] * 2
     expected, square = [gemskit.softmax(x) for x in inputs], matrix(4096, 4096)
     streams, results = [torch.cuda.Stream(priority=-(n % 2)) for n in range(len(inputs))], []
@@ -289,25 +331,21 @@ def test_split_softmax_finishes_with_the_same_bits_on_a_crowded_gpu(paths):
                 results.append(gemskit.softmax(x))
     torch.cuda.synchronize()
     assert all(map(torch.equal, results, expected * 10))
-    assert paths and all(path.startswith("softmax_split") for path in paths)
+    assert paths
 
 
 @gpu
 @each_op
-def test_public_launch_interface_and_unaligned_pointers(ours, theirs, paths):
+def test_one_plan_serves_aligned_and_unaligned_pointers(ours, theirs, paths):
     buffer = matrix(1, 41)[0]
-    for raw in (False, True):
-        kernels = gemskit._load("nvidia")
-        with mock.patch.object(kernels, "_RAW_LAUNCH", raw and kernels._RAW_LAUNCH):
-            for offset in (1, 0, 0, 1):  # one plan serves all four
-                x = buffer[offset : offset + 40].view(5, 8)
-                assert_close(ours(x), theirs(x))
+    for offset in (1, 0, 0, 1):
+        x = buffer[offset : offset + 40].view(5, 8)
+        assert_close(ours(x), theirs(x))
     assert paths
 
 
-@pytest.mark.skipif(not INTERPRETED, reason="checks the interpreter's own watch")
-def test_the_storage_watch_catches_a_stray_access():
-    x = matrix(4, 8)
-    view = gemskit._view(matrix(5, 8), 1, 2)
+@pytest.mark.skipif(DEVICE != "cpu" or not INTERPRETED, reason="checks the interpreter's own watch")
+def test_the_storage_watch_catches_a_stray_access(paths):
+    launch = gemskit._load("nvidia").softmax(matrix(5, 8), 1, torch.float32)
     with pytest.raises(Exception, match="outside every tensor"):
-        gemskit._load("nvidia").softmax(view)(torch.empty(5, 8), x)
+        launch(matrix(5, 8), matrix(4, 8))

@@ -1,0 +1,161 @@
+"""Tensors given as numbers, numbers too large, storage that is gone, and what autograd saves."""
+
+import pytest
+import torch
+from examples import aten, matrix, shrunk
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import gemskit
+from test_gemskit import served_by
+
+NUMBERS = [  # every argument that takes a real number
+    ("beta", lambda x, number: gemskit.addmv(x[:, 0], x, x[0], beta=number)),
+    ("alpha", lambda x, number: gemskit.addmv(x[:, 0], x, x[0], alpha=number)),
+    ("alpha", lambda x, number: gemskit.addmv(x[:, 0], x, x[0], alpha=number, out=x[:, 0] * 0)),
+    ("scales", lambda x, number: gemskit.upsample_nearest1d(x[None], None, number)),
+    ("scales", lambda x, number: gemskit.upsample_nearest1d(x[None], 16, number)),
+    (
+        "scales",
+        lambda x, number: gemskit.upsample_nearest1d_backward(x[None], 8, [1, 5, 4], number),
+    ),
+]
+each_number = pytest.mark.parametrize("name, call", NUMBERS, ids=[name for name, _ in NUMBERS])
+either_server = pytest.mark.parametrize("file", ["nvidia", "aten"])
+
+
+@each_number
+@either_server
+def test_a_number_that_needs_a_gradient_is_refused(name, call, file):
+    x, number = matrix(), torch.nn.Parameter(torch.tensor(2.0))
+    with served_by(file):
+        expected = call(x, 2.0)
+        with torch.no_grad():
+            assert_close(call(x, number), expected)
+        assert_close(call(x, number.detach()), expected)
+        with pytest.raises(TypeError, match=name):
+            call(x, number)
+        with pytest.raises(TypeError, match=name):
+            torch.func.grad(lambda number: call(x, number).sum())(number.detach())
+        with forward_ad.dual_level(), pytest.raises(TypeError, match=name):
+            call(x, forward_ad.make_dual(number.detach(), torch.tensor(1.0)))
+
+
+@each_number
+@either_server
+@pytest.mark.parametrize("number", [10**400, -(10**400)], ids=["huge", "-huge"])
+def test_a_number_too_large_for_a_float_is_named(name, call, file, number):
+    with served_by(file) as paths, pytest.raises(RuntimeError, match=f"{name} is too large"):
+        call(matrix(), number)
+    assert not paths
+
+
+def test_a_number_too_large_for_integer_tensors_is_a_runtime_error():
+    x = torch.ones(2, 2, dtype=torch.int64)
+    with pytest.raises(RuntimeError, match="overflow"):
+        gemskit.addmv(x[0], x, x[0], alpha=2**70)
+
+
+VECTOR, MATRIX, SIGNAL = (4,), (4, 4), (1, 4, 4)
+TENSORS = [  # a tensor argument's name and shape, and a call that passes x as it
+    ("input", MATRIX, lambda x, ok: gemskit.softmax(x)),
+    ("input", MATRIX, lambda x, ok: gemskit.log_softmax(x, 0, torch.float16)),
+    ("grad_output", MATRIX, lambda x, ok: gemskit.softmax_backward(x, ok, 1)),
+    ("output", MATRIX, lambda x, ok: gemskit.log_softmax_backward(ok, x, 1)),
+    ("input", VECTOR, lambda x, ok: gemskit.addmv(x, ok, ok[0])),
+    ("mat", MATRIX, lambda x, ok: gemskit.addmv(ok[0], x, ok[0])),
+    ("vec", VECTOR, lambda x, ok: gemskit.addmv(ok[0], ok, x)),
+    ("out", VECTOR, lambda x, ok: gemskit.addmv(ok[0], ok, ok[0], out=x)),
+    ("input", SIGNAL, lambda x, ok: gemskit.upsample_nearest1d(x, 8)),
+    ("grad_output", SIGNAL, lambda x, ok: gemskit.upsample_nearest1d_backward(x, 4, [1, 4, 2])),
+    ("grad_output", MATRIX, lambda x, ok: gemskit.slice_backward(x, [4, 8], 1, 0, 4, 1)),
+    ("out", MATRIX, lambda x, ok: gemskit.slice_backward_out(ok[:2], [4, 4], 0, 0, 2, 1, x)),
+    ("grad_in", MATRIX, lambda x, ok: gemskit.unfold_backward(x, [7], 0, 4, 1)),
+]
+
+
+@either_server
+@pytest.mark.parametrize("name, shape, call", TENSORS, ids=[row[0] for row in TENSORS])
+def test_storage_that_was_freed_or_shrunk_is_refused(file, name, shape, call):
+    ok = matrix(4, 4)
+    whole = ok.new_ones(shape)
+    with served_by(file) as paths:
+        call(whole, ok)  # so that a plan is cached
+        paths.clear()
+        for offset, nbytes in ((0, 0), (4, 0), (0, whole.nbytes - 1), (4, whole.nbytes)):
+            with pytest.raises(RuntimeError, match=f"{name}'s data is not allocated"):
+                call(shrunk(whole, offset, nbytes), ok)
+    assert not paths or name == "out"
+
+
+def test_a_strided_view_needs_storage_up_to_its_last_element_and_no_further(paths):
+    x = matrix()[:, 1:6:2].T
+    expected = x.softmax(0)
+    x.untyped_storage().resize_(4 * (4 * 8 + 6))
+    assert_close(gemskit.softmax(x, 0), expected)
+    x.untyped_storage().resize_(4 * (4 * 8 + 5))
+    with pytest.raises(RuntimeError, match="not allocated"):
+        gemskit.softmax(x, 0)
+    assert len(paths) == 1
+
+
+SAVERS = {  # ours, then aten's, then the shapes of their tensors
+    "addmv": (gemskit.addmv, torch.addmv, [(5,), (5, 8), (8,)]),
+    "softmax_backward": (
+        lambda dy, y: gemskit.softmax_backward(dy, y, 1),
+        lambda dy, y: aten._softmax_backward_data(dy, y, 1, y.dtype),
+        [(5, 8), (5, 8)],
+    ),
+    "log_softmax_backward": (
+        lambda dy, y: gemskit.log_softmax_backward(dy, y, 1),
+        lambda dy, y: aten._log_softmax_backward_data(dy, y, 1, y.dtype),
+        [(5, 8), (5, 8)],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name, wanted, read",
+    [
+        ("addmv", 0, []),
+        ("addmv", 1, [2]),
+        ("addmv", 2, [1]),
+        ("softmax_backward", 0, [1]),
+        ("softmax_backward", 1, [0, 1]),
+        ("log_softmax_backward", 0, [1]),
+        ("log_softmax_backward", 1, [0, 1]),
+    ],
+)
+@pytest.mark.parametrize("registered", [False, True])
+def test_only_what_the_wanted_gradient_reads_is_saved(name, wanted, read, registered, paths):
+    ours, theirs, shapes = SAVERS[name]
+    inputs = [matrix().new_empty(shape).normal_() for shape in shapes]
+    inputs[wanted].requires_grad_()
+    if registered:
+        ours = make_fx(lambda *xs: SAVERS[name][0](*xs))(*inputs)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        result = ours(*inputs)
+    assert [x.data_ptr() for x in saved] == [inputs[place].data_ptr() for place in read]
+    gradients = [
+        torch.autograd.grad(y.sin().sum(), inputs[wanted]) for y in (result, theirs(*inputs))
+    ]
+    assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert paths
+
+
+def test_a_vec_beside_a_frozen_mat_may_change_after_addmv(paths):
+    x, frozen = matrix(requires_grad=True), matrix()
+    hidden = x[0] * 1
+    result = gemskit.addmv(frozen[:, 0], frozen, hidden)
+    hidden.relu_()
+    assert_close(torch.autograd.grad(result.sum(), x)[0][0], frozen.sum(0))
+
+
+def test_a_mat_made_in_inference_mode_serves_the_gradient_of_input(paths):
+    with torch.inference_mode():
+        mat = matrix()
+    bias = matrix()[:, 0].requires_grad_()
+    result = gemskit.addmv(bias, mat, matrix()[0], beta=3)
+    assert torch.autograd.grad(result.sum(), bias)[0].tolist() == [3] * 5
