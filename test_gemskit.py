@@ -80,25 +80,43 @@ def set_up():
     """Make this process the tests' own, for good. Returns the files that its device can run."""
     global gemskit
     if INTERPRETED:
-        os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it is first imported
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is first imported
     with mock.patch.object(sys, "path", [str(HERE), *sys.path]):
         gemskit = importlib.import_module("gemskit")
     if INTERPRETED and DEVICE == "cpu":
-        from triton.runtime.interpreter import GridExecutor
+        from triton.runtime import interpreter
 
-        GridExecutor.__call__ = inside_storage(GridExecutor.__call__)
+        executor = interpreter.GridExecutor
+        executor.__call__ = inside_storage(interpreter, quicker(interpreter, executor.__call__))
     chip = gemskit._detect(DEVICE)
     return [chip] if chip in ("kunlunxin", "spacemit") else list(FLOATS)
 
 
-def inside_storage(run):
+def quicker(interpreter, run):
+    """The interpreter's launch. It spends most of its time in patching triton.language again at
+    each call of a helper, where once for each module has the same effect."""
+
+    def quick_run(*args, **kwargs):
+        patch, done = interpreter._patch_lang, {}
+
+        def patch_once(function):
+            if function.__module__ not in done:
+                done[function.__module__] = patch(function)
+            return done[function.__module__]
+
+        with mock.patch.object(interpreter, "_patch_lang", patch_once):
+            return run(*args, **kwargs)
+
+    return quick_run
+
+
+def inside_storage(interpreter, run):
     """The interpreter's launch, made to fail on an access outside the kernel's tensors, or if the
     first of them is left unfilled."""
     import numpy
-    from triton.runtime.interpreter import InterpreterBuilder
 
     def guarded(name, mask_at, spans, log):
-        method = getattr(InterpreterBuilder, name)
+        method = getattr(interpreter.InterpreterBuilder, name)
 
         def access(builder, pointers, *args, **kwargs):
             log.append(addresses := pointers.data[args[mask_at].data.astype(bool)])
@@ -106,7 +124,7 @@ def inside_storage(run):
             assert inside.all(), f"{name} outside every tensor's storage"
             return method(builder, pointers, *args, **kwargs)
 
-        return mock.patch.object(InterpreterBuilder, name, access)
+        return mock.patch.object(interpreter.InterpreterBuilder, name, access)
 
     def guarded_run(executor, out, *args, **kwargs):
         storages = [x.untyped_storage() for x in (out, *args) if torch.is_tensor(x)]

@@ -1,119 +1,106 @@
 """Plant one fault at a time in a copy of the source, and check that test_gemskit.py catches it.
 
 python dev/mutate.py [PATTERN]    only the faults whose file or name matches
+
+A fault counts as caught only by a test that then passes on the source as it is.
 """
 
 import concurrent.futures
+import importlib
+import multiprocessing
 import os
 import re
 import shutil
-import subprocess
+import signal
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from faults import FAULTS, Fault
+from hypothesis import Phase, settings
 
 ROOT = Path(__file__).parent.parent
-
-# For each file: the fault, the op whose tests to try first, some source, and what replaces it.
-FAULTS = {
-    "gemskit.py": [
-        ("every call goes to aten", "addmv", "(kernels and takes and", "(False and"),
-        ("dims merge across a gap", "softmax", "stride == walk[-2] * walk[-1]", "stride >= walk[-2] * walk[-1]"),
-        ("32-bit offsets past 2^31", "rank_64", "stride for size, stride in dims)", "0 for size, stride in dims)"),
-        ("plans ignore strides", "cached", "tensor.shape, tensor.stride(), ", "tensor.shape, "),
-        ("plans ignore an option's type", "cached", ", *map(type, option)", ""),
-        ("negated views are not resolved", "cached", " or tensor.is_neg()", ""),
-        ("out may overlap an input", "out_is", "if -source.nbytes() <", "if False and 0 <"),
-        ("a strided out is filled as dense", "out_is", "out.is_contiguous() and ", ""),
-        ("no broadcast of the first input", "kunlunxin", "if self.broadcast is not None:", "if False:"),
-        ("the ratio comes from the sizes alone", "known", "1 / scales if scales else ", ""),
-        ("a negative step is off by one", "known", '-1 - _integer("start"', '-_integer("start"'),
-        ("a bound does not wrap", "slice", "max(bound + length, 0) if", "0 if"),
-        ("addmv's gradient forgets alpha", "gradients", "grad, 0, alpha)", "grad, 0, 1)"),
-        ("a second derivative lacks a term", "gradients", " - grad * (up * y).sum(dim, True)", ""),
-        ("a dim out of range wraps", "bad_input", "if not -rank <= dim < rank:", "if False:"),
-    ],
-    "kernels_nvidia.py": [
-        ("dropped mask on rows", "softmax", "mask = (o < outer) & (", "mask = (o < outer + 1) & ("),
-        ("a row's last chunk is dropped", "softmax", "_cdiv(length, eighth) * eighth", "length // eighth * eighth"),
-        ("padding counts as 0", "softmax", 'mask, -float("inf"), SUM)', "mask, 0.0, SUM)"),
-        ("lost -inf guard", "softmax", 'tl.where(top == -float("inf"), 0.0, top)', "top"),
-        ("parts are not rescaled", "softmax", "totals *= _exp_below(tops, top)", "totals *= 1"),
-        ("peeled edges are not written", "peel", "if mine == 0:", "if mine == -1:"),
-        ("the last step of a part is skipped", "split", "in range(steps):", "in range(1, steps):"),
-        ("wrong stride in a walk", "softmax", "walk[dim + 1] * walk[dim]", "walk[dim + 1]"),
-        ("float64 sums in float32", "float64", "return tl.float64 if any", "return tl.float32 if any"),
-        ("half-precision partial sums", "known", "parts * rows, dtype=torch.promote_types(out.dtype, torch.float32)", "parts * rows"),
-        ("alpha is rounded to float32", "addmv", "tl.full((), alpha, SUM)", "tl.full((), alpha, tl.float32)"),
-        ("beta 0 reads the bias", "addmv", "bias.walks if beta else None", "bias.walks"),
-        ("the source is not clamped", "upsample", "tl.minimum(_source(o, ratio), inputs - 1)", "_source(o, ratio)"),
-        ("the last flat tile is unmasked", "upsample", "program < elements // COLS", "program <= elements // COLS"),
-        ("the first reader is off by one", "upsample", "ratio) < i, 2**bit", "ratio) <= i, 2**bit"),
-        ("the last input loses the rest", "upsample", "tl.where(i + 1 < inputs,", "tl.where(i < inputs,"),
-        ("exact runs despite scales", "upsample", " and ratio * run == 1", ""),
-        ("a slice ignores its phase", "slice", "offset == phase", "offset == 0"),
-        ("a slice fills the hops that it skips", "slice", " & (window * skip == hop - first)", ""),
-        ("a tile that keeps to one row is not padded", "one_row", "hops = _cdiv(hops, tile_hops) * tile_hops", "pass"),
-        ("the result is not flipped with its gradient", "slice", "_flip(out_walks)", "out_walks"),
-        ("a tap too few", "unfold", "leap - 1 + _cdiv(size, step)", "leap - 2 + _cdiv(size, step)"),
-        ("the last of a few windows is missed", "few", "leap + 1 - windows if FEW", "leap + 2 - windows if FEW"),
-        ("a copy loses -0.0", "unfold", "if size > step else 0", "if size > 1 else 0"),
-    ],
-    "kernels_kunlunxin.py": [
-        ("dropped store mask", "softmax", "values, lanes < count)", "values)"),
-        ("lost -inf guard", "softmax", 'tl.where(peak == -float("inf"), 0.0, peak)', "peak"),
-        ("wrong column stride", "addmv", "column += rows", "column += ROWS"),
-        ("half-precision sum", "unfold", "(k < size), values.to(tl.float32), 0.0)", "(k < size), (result + values.to(tl.float32)).to(tl.float16) - result, 0.0)"),
-        ("a gather is not clamped", "upsample", "tl.minimum(low + tap, outputs - 1)", "low + tap"),
-        ("positions before a slice are filled", "slice", "(position == reached) & ", ""),
-    ],
-    "kernels_spacemit.py": [
-        ("the last tiles are dropped", "addmv", "tl.cdiv(tiles, tl.num_programs(0))", "tiles // tl.num_programs(0)"),
-        ("wrong batch stride", "softmax", "batch * rows * length", "batch * rows"),
-        ("dropped column mask", "addmv", "(row[:, None] < rows) & (col < cols)", "row[:, None] < rows"),
-        ("a run is one too long", "upsample", "low + tap < high", "low + tap <= high"),
-        ("the earliest window is late", "unfold", "position - size + step, 0)", "position - size + step + 1, 0)"),
-        ("half-precision product", "addmv", "terms.to(tl.float32) * tl.load(vec + col, col < cols, 0.0).to(tl.float32)", "terms * tl.load(vec + col, col < cols, 0.0)"),
-    ],
-}  # fmt: skip
+HUNG = 120  # seconds for one test; a fault may make a loop endless
 
 
-def caught(file: str, first: str, old: str, new: str) -> bool:
-    source = (ROOT / file).read_text()
+class Run:
+    """A pytest plugin that tries the likeliest tests first, and notes the one that is running."""
+
+    def __init__(self, hint: str, only: str | None) -> None:
+        self.words, self.only = hint.split(), only
+
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        tests = items[0].module
+        tests.SEEDED = settings(tests.SEEDED, phases=[Phase.generate])  # shrinking takes long
+        items.sort(key=lambda item: (self.misses(item.name), "matches_aten" in item.name))
+        items[:] = [item for item in items if self.only in (None, item.name)]
+
+    def misses(self, name: str) -> int:
+        return sum(word not in name for word in self.words)
+
+    def pytest_runtest_call(self, item: Any) -> None:
+        Path("running").write_text(item.name)
+        signal.alarm(HUNG)
+
+
+def first_failure(file: str, source: str, run: Run) -> str | None:
+    """In a fork, which has torch and Triton imported but nothing of ours."""
     with tempfile.TemporaryDirectory() as folder:
         for path in ROOT.glob("*.py"):
             if file in ("gemskit.py", path.name) or not path.name.startswith("kernels_"):
                 shutil.copy(path, folder)
-        Path(folder, file).write_text(source.replace(old, new, 1))
-        # The default run's examples, the likeliest first, and without the time spent shrinking.
-        tests = Path(folder, "test_gemskit.py")
-        tests.write_text(tests.read_text().replace(", Phase.shrink", ""))
-        for selection in (
-            f"{first} and not matches_aten",
-            f"{first} and matches_aten",
-            f"not {first}",
-        ):
-            command = [sys.executable, "-m", "pytest", "-qx", "-k", selection]
-            status = subprocess.run(command, cwd=folder, capture_output=True).returncode
-            if status not in (0, 1, 5):  # 5: nothing was selected
-                raise SystemExit(f"pytest broke, with status {status}, on {new!r} in {file}")
-            if status == 1:
-                return True
-    return False
+        Path(folder, file).write_text(source)
+        log, running = Path(folder, "log"), Path(folder, "running")
+        if not (child := os.fork()):
+            try:
+                os.chdir(folder)
+                sys.path.insert(0, folder)
+                os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), sys.stdout.fileno())
+                options = ["-x", "--assert=plain", "--tb=native", "--disable-plugin-autoload"]
+                status = pytest.main(["-p", "test_gemskit", *options], [run])
+                sys.stdout.flush()
+                os._exit(status)
+            finally:
+                os._exit(pytest.ExitCode.INTERNAL_ERROR)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if status > pytest.ExitCode.TESTS_FAILED or not running.exists():
+            raise SystemExit(f"pytest broke, with status {status}, on {file}:\n{log.read_text()}")
+        return running.read_text() if status else None
+
+
+def catcher(file: str, fault: Fault) -> str | None:
+    source = (ROOT / file).read_text()
+    _, hint, old, new = fault
+    test = first_failure(file, source.replace(old, new, 1), Run(hint, only=None))
+    if test and first_failure(file, source, Run(hint, only=test)):
+        raise SystemExit(f"{test} fails without any fault, so it can catch none")
+    return test
 
 
 def main() -> None:
     pattern = sys.argv[1] if len(sys.argv) > 1 else ""
-    faults = [(file, *fault) for file in FAULTS for fault in FAULTS[file]]
-    faults = [fault for fault in faults if re.search(pattern, f"{fault[0]} {fault[1]}")]
-    if stale := [name for file, name, _, old, _ in faults if old not in (ROOT / file).read_text()]:
-        raise SystemExit(f"the source has changed under these faults: {stale}")
+    faults = [(file, fault) for file in FAULTS for fault in FAULTS[file]]
+    faults = [(file, fault) for file, fault in faults if re.search(pattern, f"{file} {fault[0]}")]
+    stale = [name for file, (name, _, old, _) in faults if old not in (ROOT / file).read_text()]
+    if stale or not faults:
+        raise SystemExit(f"the source has changed under {stale}" if stale else "no such fault")
+
+    torch.set_num_threads(1)
+    if not torch.cuda.device_count():
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    for slow in ("triton.runtime.interpreter", "torch._dynamo", "torch.distributed.tensor"):
+        importlib.import_module(slow)  # once, for every fork
+
     survivors = 0
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        verdicts = pool.map(lambda fault: caught(fault[0], *fault[2:]), faults)
-        for (file, name, *_), verdict in zip(faults, verdicts, strict=True):
-            print(f"{'caught  ' if verdict else 'SURVIVED'} {file}: {name}", flush=True)
-            survivors += not verdict
+    fork = multiprocessing.get_context("fork")
+    with concurrent.futures.ProcessPoolExecutor(mp_context=fork) as pool:
+        tests = pool.map(catcher, *zip(*faults, strict=True))
+        for (file, (name, *_)), test in zip(faults, tests, strict=True):
+            print(f"{file}: {name}: {f'caught by {test}' if test else 'SURVIVED'}", flush=True)
+            survivors += not test
     print(f"{len(faults) - survivors} of {len(faults)} caught")
     sys.exit(survivors > 0)
 
