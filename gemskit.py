@@ -228,7 +228,7 @@ def backend(device_or_tensor: torch.device | str | int | Tensor) -> str:
 # torch.fx.wrap: fx records the call as one node, so the checks see real tensors at each run.
 
 _aten = torch.ops.aten
-_SIZES = (list, tuple, torch.Size)
+_SIZES = (list, tuple)  # torch.Size is a tuple
 _HALVES = (torch.float16, torch.bfloat16)
 _NARROW = (*_HALVES, torch.float32)  # what a kernel may widen, and what autocast recasts
 _Launcher = Callable[..., object]  # launch(out, *tensors) fills `out`
@@ -647,7 +647,7 @@ def _check_float(name: str, dtype: torch.dtype) -> None:
 
 
 def _integer(name: str, value: Any) -> Any:
-    if isinstance(value, (int, torch.SymInt)):
+    if type(value) is int or isinstance(value, torch.SymInt):
         return value
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
@@ -659,10 +659,11 @@ def _number(name: str, value: Any) -> Any:
         backward = value.requires_grad and torch.is_grad_enabled()
         if backward or forward_ad.unpack_dual(value).tangent is not None:
             raise TypeError(f"{name} must be a number: as a tensor it would get no gradient")
-    if not isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
-        if not hasattr(value, "item"):
-            raise TypeError(f"{name} must be a number, not {value!r}")
-        return value.item()
+    numbers = (int, float, complex, torch.SymInt, torch.SymFloat)
+    if not isinstance(value, numbers) and hasattr(value, "item"):  # a tensor, or one of numpy's
+        value = value.item()
+    if not isinstance(value, numbers):
+        raise TypeError(f"{name} must be a number, not {value!r}")
     if isinstance(value, int) and not torch.compiler.is_compiling() and abs(value) >= 2**63:
         if abs(value) > sys.float_info.max:
             raise RuntimeError(f"{name} is too large for a float")
@@ -840,8 +841,10 @@ def _plan(name: str, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | Non
         for tensor in tensors:
             key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
         for option in options:  # with types, or 5.0 would pass for a 5 seen before
-            kind = type(option)
-            key += (*option, *map(type, option), kind) if kind in _SIZES else (option, kind)
+            if isinstance(option, _SIZES):
+                key += len(option), *option, *map(type, option)
+            else:
+                key += type(option), option
         plan: Any = _plans.get(key, False)
     except (RuntimeError, TypeError):  # shapeless or unhashable: the op says what is wrong
         return _make_plan(_OPS[name], tensors, options)
@@ -871,8 +874,9 @@ def _make_plan(op: _Op, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | 
     if first.numel() and all(shape):
         launch = _on_device(first.device, call.kernel(getattr(file, op.name)))
     allocate: Callable = functools.partial(Tensor.new_empty, size=shape, dtype=dtype)
-    if (first.shape, first.dtype) == (shape, dtype) and first.is_contiguous() and 1 not in shape:
-        allocate = torch.empty_like  # quicker, but it would copy any stride of a dim of size 1
+    alike = first.shape == shape and first.dtype == dtype and first.is_contiguous()
+    if alike and {0, 1}.isdisjoint(shape):  # or it may have odd strides, which would be copied
+        allocate = torch.empty_like  # quicker
     spans = list(enumerate(map(_span, tensors)))
     broadcast = None if first is tensors[0] else first.shape
     return _Plan(op, call.args[op.count :], allocate, launch, shape, dtype, spans, broadcast)
@@ -936,23 +940,23 @@ def _span(tensor: Tensor) -> int:
 
 
 def _assign(out: Tensor, result: Tensor) -> Tensor:
-    _untraced(_check_out, out, result)
-    return out.copy_(result)
+    if _untraced(_check_out, out, result):
+        return out.copy_(result)
+    return torch.cat([result], out=out)  # resizes it, which resize_ would hide from jit.trace
 
 
-def _check_out(out: Tensor, result: Tensor) -> None:
-    """Resizes an empty `out`."""
+def _check_out(out: Tensor, result: Tensor) -> bool:
+    """Whether `out` has the result's shape. If not, it must be empty."""
     _check_tensors(result=result, out=out)
     if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
         raise RuntimeError("out= has no gradient, but an argument requires one")
     if not torch.compiler.is_compiling() and _frozen(out):
         raise RuntimeError("out is an inference tensor, and cannot change outside inference mode")
-    if out.shape != result.shape:
-        if out.numel():
-            raise RuntimeError(f"out has shape {list(out.shape)}, not {list(result.shape)}")
-        out.resize_(result.shape)
+    if out.numel() and out.shape != result.shape:
+        raise RuntimeError(f"out has shape {list(out.shape)}, not {list(result.shape)}")
     if out.numel() and any(size > 1 and not out.stride(dim) for dim, size in enumerate(out.shape)):
         raise RuntimeError(f"out is expanded: its strides are {list(out.stride())}")
+    return out.shape == result.shape
 
 
 def _frozen(out: Tensor) -> bool:

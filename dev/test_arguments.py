@@ -1,5 +1,7 @@
 """Tensors given as numbers, numbers too large, storage that is gone, and what autograd saves."""
 
+import collections
+
 import pytest
 import torch
 from examples import aten, matrix, shrunk
@@ -49,6 +51,19 @@ def test_a_number_too_large_for_a_float_is_named(name, call, file, number):
     with served_by(file) as paths, pytest.raises(RuntimeError, match=f"{name} is too large"):
         call(matrix(), number)
     assert not paths
+
+
+def test_a_cached_plan_lets_no_float_pass_in_any_kind_of_sequence(paths):
+    x, Sizes = matrix(), collections.namedtuple("Sizes", "rows cols")
+    assert torch.equal(gemskit.slice_backward(x, Sizes(5, 8), True, 0, 8, 1), x)
+    with pytest.raises(TypeError, match="input_sizes"):
+        gemskit.slice_backward(x, Sizes(5, 8.0), True, 0, 8, 1)
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_result_never_inherits_odd_strides(rows, paths):
+    x = matrix().as_strided((rows, 8), (3, 1))
+    assert gemskit.softmax(x).stride() == (8, 1)
 
 
 def test_a_number_too_large_for_integer_tensors_is_a_runtime_error():

@@ -186,7 +186,7 @@ def test_include_and_exclude(keywords, expected):
 
 def test_ops_and_include_together_are_an_error():
     for switch in (gemskit.enable, gemskit.use_gems):
-        with pytest.raises(TypeError, match="include"):
+        with pytest.raises(TypeError, match="another word for ops"):
             switch("softmax", include="addmv")
 
 
@@ -513,9 +513,8 @@ def test_enable_asks_the_cuda_driver_nothing():
     """Either call would start the driver, which a forked child cannot then use."""
     forbidden = mock.Mock(side_effect=AssertionError)
     with mock.patch.multiple(torch.cuda, is_available=forbidden, _lazy_init=forbidden):
-        with mock.patch.object(torch.backends.cuda, "is_built", lambda: True):
-            gemskit.enable("softmax")
-    assert "aten/_softmax/CUDA" in torch.library._impls
+        gemskit.enable()
+    assert ("aten/_softmax/CUDA" in torch.library._impls) == torch.backends.cuda.is_built()
 
 
 FORK = """

@@ -56,6 +56,17 @@ def test_compile_with_out_and_dtype(paths):
     assert len(paths) == 2
 
 
+def test_compile_with_numbers_that_change(paths):
+    def ours(x, alpha, scales):
+        y = gemskit.addmv(x[:, 0], x, x[0], alpha=alpha)
+        return gemskit.upsample_nearest1d(y[None, None], None, scales)
+
+    x, compiled = matrix(), torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    for numbers in ((2, 2.0), (3, 1.5), (0.5, 3.0)):
+        assert_close(compiled(x, *numbers), ours(x, *numbers))
+    assert paths
+
+
 def test_compile_around_a_number_that_breaks_the_graph(paths):
     def ours(x, alpha):
         return gemskit.addmv(x[:, 0], x, x[0], alpha=alpha) + 1

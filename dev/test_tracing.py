@@ -32,6 +32,10 @@ GENERAL = {name: pair for name, pair in CALLS.items() if name not in FROZEN} | {
         lambda x: gemskit.addmv(x[:1, 0], x, x[0], out=x[:, 1] * 0),
         lambda x: torch.addmv(x[:1, 0], x, x[0]),
     ),
+    "addmv into an empty out": (
+        lambda x: gemskit.addmv(x[:, 0], x, x[0], out=x.new_empty(0)),
+        lambda x: torch.addmv(x[:, 0], x, x[0]),
+    ),
     "upsample to a size": (
         lambda x: gemskit.upsample_nearest1d(x[None], x.size(1) * 3 - 1),
         lambda x: interpolate(x[None], x.size(1) * 3 - 1),
