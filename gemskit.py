@@ -1112,6 +1112,7 @@ class _Block(_DecoratorContextManager):
             _switch()
 
 
+@_uncompiled
 def _select(ops: _Names, include: _Names, exclude: _Names) -> frozenset[str]:
     def known(given: Iterable[str] | str) -> frozenset[str]:
         names = [given] if isinstance(given, str) else list(given)
