@@ -18,6 +18,12 @@ kernels and compiler:
   is skipped when the mask's first lane is off.
 - Masked lanes can hold anything, so `tl.where` stands in for `other=`.
 - A sum drops lanes past 8,192, and bfloat16 tiles are reported to fail past 1,024.
+- In a kernel with no reduction, a loop carries at most 128 lanes. The compiler cuts a wider tile
+  into pieces by copying the loop, and then crashes or mixes up its types.
+- A kernel that loads float32 and stores float16 has at most 512 lanes. At 1,024 each core holds a
+  whole vector of the one but half a vector of the other, and the compiler aborts.
+- No kernel sees both float16 and bfloat16. The compiler reuses a buffer of the one for the other,
+  and silently stores the wrong format.
 - No atomics, `while`, `exp2` or libdevice: they lose updates, run slowly or give wrong values.
 - A program takes a whole cluster, of which a P800 has 12, so each is given a long run of work.
 """
@@ -38,11 +44,11 @@ _Launcher = Callable[..., None]
 _Int: TypeAlias = tl.int64
 _Float: TypeAlias = tl.float32
 
-_CLUSTERS = 12
 _CORES = 64  # in a cluster; they divide a tile's lanes among them
 _BLOCK = 1024  # lanes in a tile, at most
+_CARRIED = 2 * _CORES  # lanes, at most, that a loop carries in a kernel with no reduction
 _WORK = 16384  # elements for one program, at least
-_PROGRAMS = 16 * _CLUSTERS  # at most; several to a cluster, so that they finish together
+_PROGRAMS = 12 * 16  # at most; several to each cluster, so that they finish together
 
 
 def _kernel(function: Callable) -> Any:
@@ -61,10 +67,11 @@ def _bind(kernel: Any, programs: int, **named: float) -> _Launcher:
     return launch
 
 
-def _bind_flat(kernel: Any, numel: int, **named: float) -> _Launcher:
-    """Bind a kernel whose programs each write `share` of a flat result's `numel` elements."""
-    share = _BLOCK * _share(triton.cdiv(numel, _BLOCK), _BLOCK)
-    return _bind(kernel, triton.cdiv(numel, share), numel=numel, share=share, BLOCK=_BLOCK, **named)
+def _bind_flat(kernel: Any, numel: int, block: int, **named: float) -> _Launcher:
+    """Bind a kernel whose programs each write `share` of a flat result's `numel` elements, in tiles
+    of BLOCK. Each lane takes its flat index apart, and gathers what belongs there."""
+    share = block * _share(triton.cdiv(numel, block), block)
+    return _bind(kernel, triton.cdiv(numel, share), numel=numel, share=share, BLOCK=block, **named)
 
 
 def _share(items: int, elements: int) -> int:
@@ -185,43 +192,56 @@ def _gemskit_softmax_backward(
             _write(dx_ptr + at, dx, end - at, BLOCK)
 
 
-def _along_rows(kernel: Any, shape: Sequence[int], dim: int, log: bool) -> _Launcher:
-    """Bind a softmax kernel. Only a last axis can be reduced, so any other is moved there."""
-    outer, length, inner = _around(shape, dim)
+def _along_rows(kernel: Any, x: Tensor, dim: int, dtype: torch.dtype, log: bool) -> _Launcher:
+    """Bind a softmax kernel. It cannot reduce any axis but the last, nor turn one half type into
+    the other. Such a result is staged: written with that axis last or in float32, then copied."""
+    outer, length, inner = _around(x.shape, dim)
     rows = outer * inner
     share = _share(rows, length)
+    stored = torch.float32 if {x.dtype, dtype} == {torch.float16, torch.bfloat16} else dtype
+    widest = _BLOCK // 2 if (x.dtype, stored) == (torch.float32, torch.float16) else _BLOCK
     launch = _bind(
         kernel, triton.cdiv(rows, share),
-        rows=rows, length=length, share=share, LOG=log, BLOCK=_lanes(length),
+        rows=rows, length=length, share=share, LOG=log, BLOCK=min(_lanes(length), widest),
     )  # fmt: skip
 
-    def launch_moved(out: Tensor, *inputs: Tensor) -> None:
-        moved = out.new_empty(out.movedim(dim, -1).shape)
-        launch(moved, *(tensor.movedim(dim, -1) for tensor in inputs))
-        out.copy_(moved.movedim(-1, dim))
+    def launch_staged(out: Tensor, *inputs: Tensor) -> None:
+        target = out.movedim(dim, -1)
+        stage = out.new_empty(target.shape, dtype=stored)
+        launch(stage, *(tensor.movedim(dim, -1) for tensor in inputs))
+        target.copy_(stage)
 
-    return launch if inner == 1 else launch_moved
+    return launch if inner == 1 and stored == dtype else launch_staged
 
 
 def softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax, x.shape, dim, log=False)
+    return _along_rows(_gemskit_softmax, x, dim, dtype, log=False)
 
 
 def log_softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax, x.shape, dim, log=True)
+    return _along_rows(_gemskit_softmax, x, dim, dtype, log=True)
 
 
 def softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax_backward, y.shape, dim, log=False)
+    return _along_rows(_gemskit_softmax_backward, y, dim, dtype, log=False)
 
 
 def log_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax_backward, y.shape, dim, log=True)
+    return _along_rows(_gemskit_softmax_backward, y, dim, dtype, log=True)
 
 
 # ---- addmv ---------------------------------------------------------------------------------------
-# mat is (rows, cols), and a program writes ROWS elements of y. BIAS is off when beta is 0, so that
-# a NaN in bias does not reach y.
+# mat is (rows, cols), and y is written in tiles of ROWS. BIAS is off when beta is 0, so that a NaN
+# in bias does not reach y.
+
+
+@triton.jit
+def _write_y(y_ptr, bias_ptr, dots, count, beta, alpha, BIAS: tl.constexpr, ROWS: tl.constexpr):
+    """y = beta * bias + alpha * dots, for no more than `count` elements."""
+    y = alpha * dots
+    if BIAS:
+        y += beta * _read(bias_ptr, count, 0.0, ROWS)
+    _write(y_ptr, y, count, ROWS)
 
 
 @_kernel
@@ -231,7 +251,7 @@ def _gemskit_addmv_by_rows(
 ):  # fmt: skip
     """y[row] = beta * bias[row] + alpha * sum(mat[row, :] * vec), for a mat stored row by row.
 
-    Each row's dot product is summed in tiles of COLS and then put in that row's lane.
+    A program takes ROWS rows, sums each in tiles of COLS, and puts the sum in that row's lane.
     """
     first, stop = _my_run(rows, ROWS)
     dots = tl.zeros((ROWS,), tl.float32)
@@ -241,38 +261,37 @@ def _gemskit_addmv_by_rows(
             mat = _read(mat_ptr + row * cols + col, cols - col, 0.0, COLS)
             totals += mat * _read(vec_ptr + col, cols - col, 0.0, COLS)
         dots = tl.where(tl.arange(0, ROWS) == row - first, tl.sum(totals, 0), dots)
-    y = alpha * dots
-    if BIAS:
-        y += beta * _read(bias_ptr + first, stop - first, 0.0, ROWS)
-    _write(y_ptr + first, y, stop - first, ROWS)
+    _write_y(y_ptr + first, bias_ptr + first, dots, stop - first, beta, alpha, BIAS, ROWS)
 
 
 @_kernel
 def _gemskit_addmv_by_columns(
-    y_ptr, bias_ptr, mat_ptr, vec_ptr, rows: _Int, cols: _Int, beta: _Float, alpha: _Float,
-    BIAS: tl.constexpr, ROWS: tl.constexpr,
+    y_ptr, bias_ptr, mat_ptr, vec_ptr, rows: _Int, cols: _Int, share: _Int,
+    beta: _Float, alpha: _Float, BIAS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """y = beta * bias + alpha * sum(mat[:, col] * vec[col]), for a mat stored column by column."""
-    first, stop = _my_run(rows, ROWS)
-    dots = tl.zeros((ROWS,), tl.float32)
-    for col in range(cols):
-        mat = _read(mat_ptr + col * rows + first, stop - first, 0.0, ROWS)
-        dots += mat * tl.load(vec_ptr + col).to(tl.float32)
-    y = alpha * dots
-    if BIAS:
-        y += beta * _read(bias_ptr + first, stop - first, 0.0, ROWS)
-    _write(y_ptr + first, y, stop - first, ROWS)
+    """y = beta * bias + alpha * sum(mat[:, col] * vec[col]), for a mat stored column by column.
+
+    A program takes `share` rows.
+    """
+    first, stop = _my_run(rows, share)
+    for row in range(first, stop, ROWS):
+        dots = tl.zeros((ROWS,), tl.float32)
+        for col in range(cols):
+            mat = _read(mat_ptr + col * rows + row, stop - row, 0.0, ROWS)
+            dots += mat * tl.load(vec_ptr + col).to(tl.float32)
+        _write_y(y_ptr + row, bias_ptr + row, dots, stop - row, beta, alpha, BIAS, ROWS)
 
 
 def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> _Launcher:
+    """Lanes go along a side that has one for each core; if both do, the way that mat is stored."""
     rows, cols = mat.shape
     named = {"rows": rows, "cols": cols, "beta": beta, "alpha": alpha, "BIAS": beta != 0}
-    # Go along a side that has a lane for each core, and if both do, the way that mat is stored.
     if rows < _CORES or (cols >= _CORES and mat.stride(0) != 1):
         programs = triton.cdiv(rows, _CORES)
         return _bind(_gemskit_addmv_by_rows, programs, **named, ROWS=_CORES, COLS=_lanes(cols))
-    height = _lanes(rows // _CLUSTERS)
-    launch = _bind(_gemskit_addmv_by_columns, triton.cdiv(rows, height), **named, ROWS=height)
+    share = _CARRIED * _share(triton.cdiv(rows, _CARRIED), _CARRIED * cols)
+    programs = triton.cdiv(rows, share)
+    launch = _bind(_gemskit_addmv_by_columns, programs, **named, share=share, ROWS=_CARRIED)
     return lambda y, bias, mat, vec: launch(y, bias, mat.T, vec)
 
 
@@ -337,14 +356,15 @@ def _gemskit_upsample_nearest1d_backward(
 def upsample_nearest1d(x: Tensor, outputs: int, ratio: float) -> _Launcher:
     rows, inputs, _ = _around(x.shape, 2)
     return _bind_flat(
-        _gemskit_upsample_nearest1d, rows * outputs, inputs=inputs, outputs=outputs, ratio=ratio
-    )
+        _gemskit_upsample_nearest1d, rows * outputs, _BLOCK,
+        inputs=inputs, outputs=outputs, ratio=ratio,
+    )  # fmt: skip
 
 
 def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launcher:
     rows, outputs, _ = _around(dy.shape, 2)
     return _bind_flat(
-        _gemskit_upsample_nearest1d_backward, rows * inputs,
+        _gemskit_upsample_nearest1d_backward, rows * inputs, _BLOCK,
         inputs=inputs, outputs=outputs, bits=outputs.bit_length(), ratio=ratio,
     )  # fmt: skip
 
@@ -375,7 +395,7 @@ def _gemskit_slice_backward(
 def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> _Launcher:
     outer, taken, inner = _around(dy.shape, dim)
     return _bind_flat(
-        _gemskit_slice_backward, outer * length * inner,
+        _gemskit_slice_backward, outer * length * inner, _BLOCK,
         length=length, inner=inner, taken=taken, start=start, step=step,
     )  # fmt: skip
 
@@ -431,6 +451,6 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
     numel, size = outer * length * inner, dy.shape[-1]
     named = {"length": length, "inner": inner, "windows": windows, "size": size, "step": step}
     if size <= step:
-        return _bind_flat(_gemskit_unfold_backward_disjoint, numel, **named)
+        return _bind_flat(_gemskit_unfold_backward_disjoint, numel, _BLOCK, **named)
     depth = min(triton.cdiv(size, step), windows)
-    return _bind_flat(_gemskit_unfold_backward_overlapping, numel, **named, depth=depth)
+    return _bind_flat(_gemskit_unfold_backward_overlapping, numel, _CARRIED, **named, depth=depth)

@@ -1,19 +1,22 @@
-"""Compile kernels for an NVIDIA target without a GPU, with the arguments their launchers pass.
+"""Compile kernels for an NVIDIA card without a GPU, with the arguments that their planners pass.
 
-Run it in a process without TRITON_INTERPRET. It prints JSON for test_portability.py:
+    python dev/offline.py nvidia              the launches of the benchmark's tuned workloads
+    python dev/offline.py kunlunxin|spacemit  every kernel of that file, in each dtype and flag
+    python dev/offline.py faulty              small kernels that each break one of a vendor's rules
 
-    offline.py nvidia|kunlunxin|spacemit   each launch of that file's pinned cases
-    offline.py faulty                      small kernels that each break a vendor's rule
-    offline.py variants                    how many kernels a run of growing shapes would compile
+It prints a JSON list with each launch's name, grid, TTIR and PTX. `--arch 80` compiles for sm_80.
+Importing this file turns Triton's interpreter off, so tests use it from a process of their own.
 """
 
-import dataclasses
+import argparse
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = "0"
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -26,127 +29,172 @@ from triton.backends.compiler import GPUTarget
 from triton.language.extra.cuda import libdevice
 
 import gemskit
-import test_gemskit
+
+H100 = 90  # the card that the tiles were tuned on
 
 
-class Driver:
+class Driver(NamedTuple):
+    """All that Triton asks of a driver before it loads a kernel."""
+
+    arch: int
+
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", 80, 32)
+        return GPUTarget("cuda", self.arch, 32)
 
     def get_current_device(self) -> int:
-        return 0
+        return self.arch  # Triton remembers one target for each device
 
     def get_current_stream(self, device: int) -> int:
         return 0
 
 
-launches: list[dict[str, Any]] = []
+class Launch(NamedTuple):
+    compiled: Any  # Triton's CompiledKernel: see its `asm` and `metadata`
+    grid: tuple[int, ...]
+    args: tuple
+    keywords: dict[str, Any]
 
 
-def compile_only(kernel: Any, grid: Any) -> Callable[..., None]:
-    def launch(*args: Any, **kwargs: Any) -> None:
-        if compiled := kernel.run(*args, grid=grid, warmup=True, **kwargs):
-            code = {name: compiled.asm[name] for name in ("ttir", "ptx")}
-            elements = max(arg.numel() for arg in args if isinstance(arg, torch.Tensor))
-            launches.append({"name": kernel.fn.__name__, "grid": grid, "elements": elements} | code)
+@contextlib.contextmanager
+def compile_only(file: str, arch: int = H100) -> Iterator[list[Launch]]:
+    """Send gemskit's calls to a kernel file, and compile each launch instead of running it.
 
-    return launch
+    Yields the launches so far. Nothing is read or written, so `torch.empty` of any size will do.
+    """
+    launches: list[Launch] = []
 
+    def subscript(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+        def launch(*args: Any, **keywords: Any) -> None:
+            compiled = kernel.run(*args, grid=grid, warmup=True, **keywords)
+            launches.append(Launch(compiled, grid, args, keywords))
 
-def serve(file: str) -> None:
-    gemskit._choose = lambda device: (file, gemskit._load(file))  # type: ignore[assignment]
-    gemskit._plans.clear()
+        return launch
+
+    triton.runtime.driver.set_active(Driver(arch))
+    with (
+        mock.patch.object(triton.runtime.JITFunction, "__getitem__", subscript),
+        mock.patch.object(gemskit, "_choose", lambda device: (file, gemskit._load(file))),
+        mock.patch.dict(gemskit._plans, clear=True),
+    ):
+        yield launches
 
 
 def call(workload: workloads.Workload) -> None:
-    """On memory that is never touched, so that real sizes cost nothing."""
+    """Call gemskit on memory that is never touched, so that real sizes cost nothing."""
     inputs = [
         torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in workload.inputs("meta")
     ]
     workload.gemskit()(*inputs)
 
 
-def pinned(file: str) -> list[dict[str, Any]]:
-    serve(file)
-    floats = test_gemskit.FLOATS[file]
-    cases = [case for _, case in test_gemskit.PATHS]
-    cases += [  # every size 1, which Triton turns into a constant
-        test_gemskit.Case("softmax", [[1]], {"dim": 0}),
-        test_gemskit.Case("softmax_backward", [[1]] * 2, {"dim": 0}),
-        test_gemskit.Case("addmv", [[1], [1, 1], [1]], {}),
-        *test_gemskit.stretch([1, 1, 1], 1),
-        test_gemskit.sliced([1], 0, 0, 1),
-        test_gemskit.unfold([2], 0, 2, 1),
-    ]
-    test_gemskit.DEVICE = "cpu"
-    for case in cases:
-        case = dataclasses.replace(case, dtype=case.dtype if case.dtype in floats else floats[0])
-        getattr(gemskit, case.op)(*case.inputs(), **case.options)
-    for workload in workloads.load():
-        if workload.name in ("attention", "vocab-50257", "tall", "rope-half", "patchtst", "x2"):
-            count = len(launches)
-            call(dataclasses.replace(workload, dtype="float16"))
-            launches[count]["workload"] = f"{workload.op} {workload.name}"
-    return launches
+def call_every_kernel(dtype: torch.dtype, dtypes: list[torch.dtype], side: int) -> None:
+    """Reach each of a vendor file's kernels and flags, and go from `dtype` to each of `dtypes`.
+    `side` decides the tile."""
+    x = torch.empty(side, side, dtype=dtype)
+    for dim in (0, 1):
+        gemskit.softmax(x, dim)
+        gemskit.log_softmax(x, dim)
+        gemskit.softmax_backward(x, x, dim)
+        gemskit.log_softmax_backward(x, x, dim)
+    for other in dtypes:
+        gemskit.softmax_backward(x, x, 1, input_dtype=other)
+    for mat in (x, x.T):
+        gemskit.addmv(x[0], mat, x[0], beta=0)
+        gemskit.addmv(x[0], mat, x[0], beta=2)
+    gemskit.addmv(x[0, 0], x.view(-1, 2), x[0, :2])  # tempts a planner to launch tiny programs
+    gemskit.upsample_nearest1d(x[None], side + 1)
+    gemskit.upsample_nearest1d_backward(x[None], side, [1, side, side - 1])
+    gemskit.slice_backward(x, [side, side + 1], 1, 1, None, 1)
+    for step in (2, 4):
+        gemskit.unfold_backward(x.unfold(1, 4, step), x.shape, 1, 4, step)
+
+
+FAULTS = [
+    "none", "large", "narrow", "atomic", "while", "libdevice", "exp2", "axis 0", "other",
+    "no other", "masked gather", "sign test", "half", "scatter", "grid", "carried", "narrowing",
+    "two halves", "half gather",
+]  # fmt: skip
 
 
 @triton.jit
-def _faulty(x, n, RULE: tl.constexpr):
+def faulty(y_ptr, x_ptr, n, RULE: tl.constexpr, LANES: tl.constexpr):
     """Keeps both vendors' rules, but for the one that it is asked to break."""
-    lanes = tl.arange(0, 16384 if RULE == "large" else 16 if RULE == "narrow" else 64)
-    values = tl.load(x + lanes).to(tl.float32)
+    lanes = tl.arange(0, LANES)
+    x = tl.load(x_ptr + lanes).to(tl.float32)
     if RULE == "atomic":
-        tl.atomic_add(x + lanes, values.to(tl.float16))
+        tl.atomic_add(x_ptr + lanes, x.to(tl.float16))
     if RULE == "while":
-        while tl.sum(values) < n:
-            values += 1
+        while tl.sum(x) < n:
+            x += 1
     if RULE == "libdevice":
-        values = libdevice.tanh(values)
+        x = libdevice.tanh(x)
     if RULE == "exp2":
-        values = tl.exp2(values)
+        x = tl.exp2(x)
     if RULE == "axis 0":
-        values = tl.sum(tl.load(x + lanes[:, None] * n + lanes[None, :]).to(tl.float32), 0)
+        x = tl.sum(tl.load(x_ptr + lanes[:, None] * n + lanes[None, :]).to(tl.float32), 0)
     if RULE == "narrow":
-        values -= tl.sum(values)
+        x -= tl.sum(x)
     if RULE == "other":
-        values += tl.load(x + n + lanes, lanes < n, 1.0).to(tl.float32)
+        x += tl.load(x_ptr + n + lanes, lanes < n, 1.0).to(tl.float32)
     if RULE == "no other":
-        values += tl.load(x + n + lanes, lanes < n).to(tl.float32)
+        x += tl.load(x_ptr + n + lanes, lanes < n).to(tl.float32)
     if RULE == "masked gather":
-        values += tl.load(x + lanes // n, lanes < n).to(tl.float32)
+        x += tl.load(x_ptr + lanes // n, lanes < n).to(tl.float32)
     if RULE == "sign test":
-        values = tl.where(lanes - n >= 0, values, 0.0)
+        x = tl.where(lanes - n >= 0, x, 0.0)
     if RULE == "half":
-        values = (tl.load(x + lanes) * tl.load(x + n + lanes)).to(tl.float32)
-    tl.store(x + (lanes % n if RULE == "scatter" else lanes), values, lanes < n)
+        x = (tl.load(x_ptr + lanes) * tl.load(x_ptr + n + lanes)).to(tl.float32)
+    if RULE == "carried":
+        for row in range(n):
+            x += tl.load(x_ptr + row * n + lanes).to(tl.float32)
+    if RULE == "half gather":
+        x += tl.sum(tl.load(x_ptr + lanes[:, None] * n + lanes[None, :] // n).to(tl.float32), 1)
+    tl.store(y_ptr + (lanes % n if RULE == "scatter" else lanes), x, lanes < n)
 
 
-def faulty() -> dict[str, Any]:
-    rules = ["none", "large", "narrow", "atomic", "while", "libdevice", "exp2", "axis 0", "other"]
-    rules += ["no other", "masked gather", "sign test", "half", "scatter"]
-    for rule in [*rules, "grid"]:
-        _faulty[(1024 if rule == "grid" else 1,)](torch.empty(64).half(), 7, rule)
-    return dict(zip([*rules, "grid"], launches, strict=True))
+def launch_faulty(rule: str) -> None:
+    lanes = {"large": 16384, "narrow": 16, "carried": 256, "narrowing": 1024}.get(rule, 64)
+    loaded = {"narrowing": torch.float32, "two halves": torch.bfloat16}.get(rule, torch.float16)
+    y, x = torch.empty(lanes, dtype=torch.float16), torch.empty(lanes, dtype=loaded)
+    faulty[(1024 if rule == "grid" else 1,)](y, x, n=7, RULE=rule, LANES=lanes)
 
 
-def variants() -> dict[str, int]:
-    keys: set[str] = set()
-    counts = {}
-    triton.knobs.runtime.jit_cache_hook = lambda key, **_: keys.add(str(key)) or True  # type: ignore
-    for file in ("nvidia", "spacemit"):
-        serve(file)
-        for op in gemskit._OPS:
-            keys.clear()
-            for n in range(1, 2049):
-                shape = [2, 12, n] if op != "addmv" else [24, n]
-                window = {"end": -1, "size": min(n, 4), "step": 2, "dim": 2}
-                call(workloads.Workload(op, "", "float16", shape, output_size=2 * n, **window))  # type: ignore[arg-type]
-            counts[f"{file} {op}"] = len(keys)
-    return counts
+def describe(launch: Launch) -> dict[str, Any]:
+    tensors = [arg for arg in launch.args if isinstance(arg, torch.Tensor)]
+    return {
+        "name": launch.compiled.name,
+        "grid": launch.grid,
+        "keywords": {name: str(value) for name, value in launch.keywords.items()},
+        "elements": max(tensor.numel() for tensor in tensors),
+        "ttir": launch.compiled.asm["ttir"],
+        "ptx": launch.compiled.asm["ptx"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=["nvidia", "kunlunxin", "spacemit", "faulty"])
+    parser.add_argument("--arch", type=int, default=H100, help="the card's compute capability")
+    options = parser.parse_args()
+    with compile_only(options.what, options.arch) as launches:
+        if options.what == "faulty":
+            for rule in FAULTS:
+                launch_faulty(rule)
+        elif options.what == "nvidia":
+            for workload in workloads.load():
+                if workload.group != "other":
+                    call(workload)
+        else:
+            kernels = gemskit._load(options.what)
+            kernels.trial(torch.empty(64))
+            dtypes = sorted(kernels.DTYPES, key=str)
+            for dtype in dtypes:
+                call_every_kernel(dtype, dtypes, side=2048)
+            call_every_kernel(torch.float32, [], side=64)
+    print(json.dumps([describe(launch) for launch in launches]))
 
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(Driver())
-    triton.runtime.JITFunction.__getitem__ = compile_only
-    what = sys.argv[1]
-    print(json.dumps({"faulty": faulty, "variants": variants}.get(what, lambda: pinned(what))()))
+    main()

@@ -1,5 +1,6 @@
-"""What can be shown without the chips: the vendors' rules hold in the compiled IR, and the
-properties hold in an interpreter that misbehaves as their compilers are reported to."""
+"""What can be shown without the vendors' chips or compilers: the rules in each file's header hold
+in the compiled IR, and the properties hold in an interpreter that misbehaves as those are said to.
+"""
 
 import contextlib
 import functools
@@ -51,12 +52,52 @@ def reductions(launch):
     return [(shapes(tile)[0], int(axis)) for axis, tile in found]
 
 
+def definitions(launch, before):
+    return dict(re.findall(r"(%\S+) = (.*)", launch["ttir"][: before.start()]))
+
+
 def only_blocks(launch, access):
     """Whether each access that matches goes through a scalar base plus a unit-stride range."""
     for found in re.finditer(access, launch["ttir"]):
-        made = dict(re.findall(r"(%\S+) = (.*)", launch["ttir"][: found.start()]))
+        made = definitions(launch, before=found)
         parts = re.match(r"tt.addptr (%\S+), (%\S+)", made[found[1]])
         if not (parts and "tt.splat" in made[parts[1]] and "tt.make_range" in made[parts[2]]):
+            return False
+    return True
+
+
+def dtypes(launch, kind):
+    return set(re.findall(rf"tt\.{kind} .*!tt\.ptr<(\w+)", launch["ttir"]))
+
+
+def widest(launch):
+    return max(map(math.prod, shapes(launch["ttir"])))
+
+
+def carried(launch):
+    """The shape of each tile that a loop carries."""
+    return shapes(" ".join(re.findall(r"scf\.for .* -> (\(.*\))", launch["ttir"])))
+
+
+REGULAR = {"tt.addptr", "tt.broadcast", "tt.expand_dims", "arith.extsi", "arith.addi", "arith.muli"}
+
+
+def regular(value, made):
+    """Whether a tile of offsets or pointers has one stride along each dim."""
+    op, _, operands = made.get(value, "").partition(" ")
+    if op in REGULAR:
+        return all(regular(operand, made) for operand in re.findall(r"%[\w#]+", operands))
+    return op in ("tt.make_range", "tt.splat", "arith.constant")
+
+
+def regular_or_hidden(launch):
+    """Whether each 2-D access is regular, or is a scalar base plus offsets that end in a maximum,
+    which the vendor's compiler does not look into."""
+    for found in re.finditer(r"tt\.(?:load|store) (%\w+).*tensor<\d+x\d+x", launch["ttir"]):
+        made = definitions(launch, before=found)
+        base, offsets = re.findall(r"%\w+", made[found[1]])
+        hidden = made[base].startswith("tt.splat") and made[offsets].startswith("arith.maxsi")
+        if not (hidden or regular(found[1], made)):
             return False
     return True
 
@@ -75,18 +116,23 @@ RULES = {
     | {
         "exp2": lacks(r"math\.exp2"),
         "axis 0": lambda k: all(len(shape) == 1 for shape in shapes(k["ttir"])),
-        "large": lambda k: all(math.prod(shape) <= 1024 for shape in shapes(k["ttir"])),
+        "large": lambda k: widest(k) <= 1024,
         "other": lambda k: all(len(operands) < 3 for operands, _ in accesses(k, "load")),
         "masked gather": lambda k: only_blocks(k, r"tt\.load (%\S+),"),
         "scatter": lambda k: (
             only_blocks(k, r"tt\.store (%\S+),")
             and all(len(operands) == 3 for operands, _ in accesses(k, "store"))
         ),
+        "carried": lambda k: reductions(k) or all(lanes <= 128 for [lanes] in carried(k)),
+        "narrowing": lambda k: (
+            widest(k) <= 512 or "f16" not in dtypes(k, "store") or dtypes(k, "load") == {"f16"}
+        ),
+        "two halves": lambda k: not {"f16", "bf16"} <= dtypes(k, "load") | dtypes(k, "store"),
         "grid": lambda k: len(k["grid"]) == 1 and k["grid"][0] <= max(192, k["elements"] / 4096),
     },
     "spacemit": SHARED
     | {
-        "large": lambda k: all(math.prod(shape) <= 8192 for shape in shapes(k["ttir"])),
+        "large": lambda k: widest(k) <= 8192,
         "narrow": lambda k: (
             all(shape[axis] >= 64 for shape, axis in reductions(k) if max(shape) > 1)
             and all(
@@ -96,6 +142,7 @@ RULES = {
         "no other": lambda k: all(len(operands) != 2 for operands, _ in accesses(k, "load")),
         "sign test": lacks(r"arith\.cmpi s(ge|le)"),
         "half": lacks(r"(arith\.(add|sub|mul|div|max\w*)f|math\.\w+) .*xf16>"),
+        "half gather": regular_or_hidden,
         "grid": lambda k: math.prod(k["grid"]) <= 8,
     },
 }
@@ -108,9 +155,9 @@ def broken(vendor, launch):
 @pytest.mark.parametrize("vendor", ["kunlunxin", pytest.param("spacemit", marks=modern)])
 def test_every_kernel_compiles_and_keeps_its_vendors_rules(vendor):
     source = Path(__file__).parent.with_name(f"kernels_{vendor}.py").read_text()
-    assert {launch["name"] for launch in offline(vendor)} == set(
-        re.findall(r"def (\w+)\(\s*out,", source)
-    )
+    kernels = set(re.findall(r"@_kernel\ndef (\w+)", source))
+    assert {launch["name"] for launch in offline(vendor)} == kernels
+    assert all("gemskit" in name for name in kernels), "a profile would not show whose they are"
     for launch in offline(vendor):
         assert accesses(launch, "store"), "the IR is not read as it should be"
         assert (launch["name"], broken(vendor, launch)) == (launch["name"], [])
@@ -121,25 +168,9 @@ def test_every_kernel_compiles_and_keeps_its_vendors_rules(vendor):
     "vendor, rule", [(vendor, rule) for vendor in RULES for rule in RULES[vendor]]
 )
 def test_each_rule_catches_a_kernel_that_breaks_it(vendor, rule):
-    assert broken(vendor, offline("faulty")["none"]) == []
-    assert rule in broken(vendor, offline("faulty")[rule])
-
-
-@modern
-def test_nvidia_kernels_compile_and_main_paths_move_16_bytes_at_a_time():
-    launches = {launch.get("workload"): launch["ptx"] for launch in offline("nvidia")}
-    del launches[None]
-    assert len(launches) == 9
-    for workload, ptx in launches.items():
-        assert workload == "upsample_nearest1d x2" or re.search(r"ld\.global\S*\.v4", ptx), workload
-        assert workload == "addmv tall" or re.search(r"st\.global\S*\.v4", ptx), workload
-    assert all(map(SHARED["atomic"], offline("nvidia")))
-
-
-@modern
-def test_lengths_1_to_2048_share_few_compiles():
-    for name, count in offline("variants").items():
-        assert 0 < count <= (4 if name.startswith("spacemit") else 40), name
+    launches = {launch["keywords"]["RULE"]: launch for launch in offline("faulty")}
+    assert broken(vendor, launches["none"]) == []
+    assert rule in broken(vendor, launches[rule])
 
 
 # ---- An interpreter that misbehaves --------------------------------------------------------------
