@@ -224,8 +224,8 @@ def backend(device_or_tensor: torch.device | str | int | Tensor) -> str:
 # no data and launches nothing, so it serves eager calls, compilers and the switch alike. Beside it
 # is its gradient, which calls other ops through the `run` that it is handed.
 #
-# Casts and mirrored slices come before the op, in a small _run_<op>. Each _run function is marked
-# torch.fx.wrap: fx records the call as one node, so the checks see real tensors at each run.
+# Casts and mirrored slices come before the op, in a small _run_<op>. Whatever a public function
+# calls is marked torch.fx.wrap: fx records it as one node, so the checks see real tensors.
 
 _aten = torch.ops.aten
 _SIZES = (list, tuple)  # torch.Size is a tuple
@@ -845,7 +845,7 @@ def _plan(name: str, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | Non
                 key += len(option), *option, *map(type, option)
             else:
                 key += type(option), option
-        plan: Any = _plans.get(key, False)
+        plan: Any = _plans.get(key, False)  # False for a new call, None for one that aten serves
     except (RuntimeError, TypeError):  # shapeless or unhashable: the op says what is wrong
         return _make_plan(_OPS[name], tensors, options)
     if plan:
@@ -856,7 +856,7 @@ def _plan(name: str, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | Non
         plan = _make_plan(_OPS[name], tensors, options)
         if len(_plans) >= 4096:
             _plans.clear()
-        if _PLAIN.isdisjoint(map(type, key)):  # a tensor given as a number may change in place
+        if not any(map(torch.is_tensor, key)):  # a tensor given as a number may change in place
             _plans[key] = plan
     return plan
 
@@ -917,6 +917,7 @@ def _launch_on(gpu: int, launch: _Launcher, *tensors: Tensor) -> None:
 
 
 def _in_memory(tensor: Tensor) -> bool:
+    """Whether it has a real storage to measure, and is no tracer's or transform's stand-in."""
     if type(tensor) not in _PLAIN or _compiling() or _transformed() or _tracer():
         return False
     return (tensor.is_cuda or tensor.is_cpu) and torch._C._has_storage(tensor)
@@ -960,6 +961,7 @@ def _check_out(out: Tensor, result: Tensor) -> bool:
 
 
 def _frozen(out: Tensor) -> bool:
+    """Whether it was made in inference mode, outside which torch forbids changing it."""
     return out.is_inference() and not torch.is_inference_mode_enabled()
 
 
@@ -1087,7 +1089,7 @@ _switch_lock = threading.RLock()
 
 
 class _Block(_DecoratorContextManager):
-    """As a decorator it is torch.no_grad's kin: it pickles, and follows a generator's steps."""
+    """Has torch.no_grad's base, so what it decorates can be pickled, and may be a generator."""
 
     def __init__(self, names: frozenset[str]) -> None:
         self.names = names
@@ -1162,7 +1164,7 @@ def _switch() -> None:
 
 
 def _dispatch_keys() -> list[str]:
-    """Never by torch.cuda.is_available(), after which a forked child cannot use CUDA."""
+    """The devices to override. After torch.cuda.is_available(), a forked child could use no GPU."""
     keys = ["CUDA"] if torch.backends.cuda.is_built() else []
     try:
         return keys if backend("cpu") == "aten" else [*keys, "CPU"]
@@ -1173,6 +1175,7 @@ def _dispatch_keys() -> list[str]:
 
 
 def _override(name: str, overload_name: str, key: str) -> Callable[..., Tensor]:
+    """What the dispatcher calls for one of aten's overloads, on the devices of one key."""
     packet, _, variant = overload_name.partition(".")
     overload = getattr(getattr(_aten, packet), variant or "default")
     in_place = packet.endswith("_")

@@ -212,14 +212,22 @@ def under_fake_mode(function, x):
         function(mode.from_tensor(x))
 
 
-def under_meta_device(function, x):
-    with torch.device("meta"):
+def under_function_mode(function, x):
+    heard = []
+
+    class Listener(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            heard.append(function)
+            return function(*args, **kwargs or {})
+
+    with Listener():
         function(x)
+    return str(heard)
 
 
-WATCHERS = {
+WATCHERS = {  # some return what they recorded
     "fake mode": under_fake_mode,
-    "meta device": under_meta_device,
+    "function mode": under_function_mode,
     "make_fx": lambda f, x: make_fx(f)(x).code,
     "export": lambda f, x: torch.export.export(Module(f), (x,), strict=False).graph_module.code,
     "jit.trace": lambda f, x: torch.jit.trace(f, x, check_trace=False).code,

@@ -317,12 +317,13 @@ def test_a_subclass_hears_only_what_it_would_without_the_switch():
                 return function(*args, **kwargs or {})
 
     def listen():
-        x, heard[:] = matrix(requires_grad=True), []
-        (x.as_subclass(Listener).softmax(0) + product(x)).sum().backward()
+        """In backward the gradient reaches the dispatcher with its __torch_function__ still on."""
+        heard.clear()
+        x = matrix(requires_grad=True)
+        y = x.as_subclass(Listener).softmax(0)
+        y.register_hook(lambda grad: grad.as_subclass(Listener))
+        y.sum().backward()
         return list(heard)
-
-    def product(x):
-        return torch.mv(x.detach().as_subclass(Listener), x[0])[:, None]
 
     expected = listen()
     with gemskit.use_gems() as served:

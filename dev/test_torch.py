@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from examples import CALLS, ROOT, Module, each_op, matrix, python, weighted, with_gradient
+from torch._dynamo.testing import CompileCounter
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -65,6 +66,18 @@ def test_compile_with_numbers_that_change(paths):
     for numbers in ((2, 2.0), (3, 1.5), (0.5, 3.0)):
         assert_close(compiled(x, *numbers), ours(x, *numbers))
     assert paths
+
+
+def test_dynamo_does_not_trace_into_a_registered_op_that_runs_eagerly(paths):
+    def loop(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()  # in a loop, so that this frame runs eagerly
+            x = torch.ops.gemskit.softmax(x, 0, None)
+        return x
+
+    x, counter = matrix(), CompileCounter()
+    assert_close(torch.compile(loop, backend=counter)(x), x.softmax(0).softmax(0))
+    assert len(paths) == 2 and not counter.frame_count
 
 
 def test_compile_around_a_number_that_breaks_the_graph(paths):
