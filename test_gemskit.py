@@ -200,11 +200,9 @@ def served_by(file, *ops, **knobs):
         WATCHERS.append(paths)
         stack.callback(WATCHERS.pop)
         # Fills fresh tensors with NaN. The public function takes seconds to import torch.compile.
-        set_deterministic = functools.partial(
-            torch._C._set_deterministic_algorithms, warn_only=True
-        )
+        set_deterministic = torch._C._set_deterministic_algorithms
         stack.callback(set_deterministic, torch.are_deterministic_algorithms_enabled())
-        set_deterministic(True)
+        set_deterministic(True, warn_only=True)
         yield paths
     assert paths or not (kernels and ops), "no kernel ran"
     assert kernels or not paths, f"{paths} ran in place of aten"
@@ -597,11 +595,16 @@ def sliced(sizes, dim, start, step, make=Case):
 
 
 def softmaxes(forward, backward, shape, dim, dtype=float32, make=Case, **more):
-    """Rows of PATHS for all four softmax ops."""
-    for log in ("", "log_"):
-        for path, op, count in ((forward, "softmax", 1), (backward, "softmax_backward", 2)):
-            case = make(log + op, [shape] * count, {"dim": dim}, dtype)
-            yield path, dataclasses.replace(case, **more)
+    """Rows of PATHS for all four softmax ops. log_softmax gets values whose softmax underflows, and
+    in float32 a maximum that would swallow the log of the sum."""
+    one, two = (make("", [shape] * count, {"dim": dim}, dtype) for count in (1, 2))
+    hard = {"special": (-200.0,), "shift": 1e4 if dtype == float32 else 0.0}
+    return [
+        (forward, dataclasses.replace(one, op="softmax", **more)),
+        (backward, dataclasses.replace(two, op="softmax_backward", **more)),
+        (forward, dataclasses.replace(one, op="log_softmax", **hard | more)),
+        (backward, dataclasses.replace(two, op="log_softmax_backward", **more)),
+    ]
 
 
 RESIDENT, SPLIT = ["softmax_resident"] * 2, ["softmax_split"] * 2
@@ -614,7 +617,7 @@ PATHS = [
     *softmaxes(*RESIDENT, [300, 8], 1),
     *softmaxes(*RESIDENT, [2, 16384], 1),
     *softmaxes(*RESIDENT, [2, 32768], 1, float16, knobs=MANY),
-    *softmaxes(*RESIDENT, [40, 33], 1, float16, shift=-3.0, scale=2.0),
+    *softmaxes(*RESIDENT, [40, 33], 1, float16),
     *softmaxes(*RESIDENT, [2, 19, 70], 1),
     *softmaxes(*RESIDENT, [512, 40], 0, bfloat16),
     *softmaxes(*RESIDENT, [40, 24], 1, make=transposed),
@@ -1135,7 +1138,7 @@ def fuzz_one_core(jobs, seconds, reports):
             elif not failure:
                 deadline = time.monotonic() + SHRINKING
             command = shlex.join([sys.executable, __file__, "--call"])
-            failure = f'{traceback.format_exc()}\n{command} "check({case}, {file!r})"'
+            failure = f'{traceback.format_exc()}\nAgain:\n{command} "check({case}, {file!r})"'
             raise
         deadline = deadline or time.monotonic() + seconds
 

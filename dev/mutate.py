@@ -35,11 +35,11 @@ class Run:
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
         tests = items[0].module
         tests.SEEDED = settings(tests.SEEDED, phases=[Phase.generate])  # shrinking takes long
-        items.sort(key=lambda item: (self.misses(item.name), "matches_aten" in item.name))
-        items[:] = [item for item in items if self.only in (None, item.name)]
+        items[:] = sorted((item for item in items if self.only in (None, item.name)), key=self.rank)
 
-    def misses(self, name: str) -> int:
-        return sum(word not in name for word in self.words)
+    def rank(self, item: Any) -> tuple[bool, bool, int]:
+        misses = sum(word not in item.name for word in self.words)
+        return misses > 0, "matches_aten" in item.name, misses  # a property takes longest
 
     def pytest_runtest_call(self, item: Any) -> None:
         Path("running").write_text(item.name)
@@ -96,11 +96,15 @@ def main() -> None:
 
     survivors = 0
     fork = multiprocessing.get_context("fork")
-    with concurrent.futures.ProcessPoolExecutor(mp_context=fork) as pool:
-        tests = pool.map(catcher, *zip(*faults, strict=True))
-        for (file, (name, *_)), test in zip(faults, tests, strict=True):
+    pool = concurrent.futures.ProcessPoolExecutor(mp_context=fork)
+    try:
+        jobs = {pool.submit(catcher, file, fault): (file, fault[0]) for file, fault in faults}
+        for job in concurrent.futures.as_completed(jobs):
+            (file, name), test = jobs[job], job.result()
             print(f"{file}: {name}: {f'caught by {test}' if test else 'SURVIVED'}", flush=True)
             survivors += not test
+    finally:
+        pool.shutdown(cancel_futures=True)
     print(f"{len(faults) - survivors} of {len(faults)} caught")
     sys.exit(survivors > 0)
 

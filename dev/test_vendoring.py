@@ -42,7 +42,7 @@ def state():
         "warn only": torch.is_deterministic_algorithms_warn_only_enabled(),
         "random": (torch.get_rng_state().tolist(), random.getstate()),
         "hypothesis": (repr(hypothesis.settings()), hypothesis.settings.get_profile("fuzz")),
-        "triton": [dict(vars(x)) for x in (tl, tl.core, triton.JITFunction.__mro__[-2])],
+        "triton": [dict(vars(x)) for x in (tl, tl.core, tl.tensor)],
         "kernels": (triton.JITFunction.__getitem__, type(triton.jit(state))),
         "gemskit": (gemskit._choose, gemskit.backend("cpu"), hasattr(torch.ops.gemskit_, "addmv")),
         "modules": [name for name in sys.modules if "kernels_" in name],
