@@ -161,16 +161,6 @@ def kernel_file(file):
     if file not in set_up():
         pytest.skip(f"this device cannot run kernels_{file}.py")
     kernels = gemskit._load(file)
-    if not hasattr(kernels, "_bind"):  # its flags are positional
-        launcher = kernels._launcher
-
-        def bind(kernel, *args):
-            names = [n for n in kernel.arg_names if n not in ("INDEX", "SUM")][-len(args[4]) :]
-            named = {n: v for n, v in zip(names, args[4], strict=True) if n != "FORWARD"}
-            return watched(lambda *_, **__: launcher(kernel, *args))(kernel, **named)
-
-        kernels._launcher = bind
-        return kernels
     kernels._bind = watched(kernels._bind)
     return kernels
 
@@ -219,8 +209,6 @@ KNOBS = {  # each makes a small input take a path that otherwise needs a huge on
     "_PATIENCE": 0,
     "_multiprocessors": lambda: 2,
     "_RESIDENT": 256,
-    "_FEW": 0,
-    "_LAG": 0,
 }
 rarely = st.sampled_from([False, False, False, True])
 
@@ -609,24 +597,23 @@ def softmaxes(forward, backward, shape, dim, dtype=float32, make=Case, **more):
 
 RESIDENT, SPLIT = ["softmax_resident"] * 2, ["softmax_split"] * 2
 PEELED, TWICE = ["softmax_split peel"] * 2, ["softmax_twice write", "softmax_split peel"]
-MANY, CROWDED = ("_FEW",), ("_FEW", "_multiprocessors", "_INT32_REACH")
 
 # A path of kernels_nvidia.py, but for its flag `log`, and a call that takes it. The calls lie on
 # both sides of the real thresholds and need several programs. The other files must pass them too.
 PATHS = [
     *softmaxes(*RESIDENT, [300, 8], 1),
     *softmaxes(*RESIDENT, [2, 16384], 1),
-    *softmaxes(*RESIDENT, [2, 32768], 1, float16, knobs=MANY),
+    *softmaxes(*RESIDENT, [2, 32768], 1, float16),
     *softmaxes(*RESIDENT, [40, 33], 1, float16),
     *softmaxes(*RESIDENT, [2, 19, 70], 1),
     *softmaxes(*RESIDENT, [512, 40], 0, bfloat16),
     *softmaxes(*RESIDENT, [40, 24], 1, make=transposed),
     *softmaxes(*RESIDENT, [150, 40], 0, float16, transposed),
-    *softmaxes(*SPLIT, [2, 16392], 1, knobs=MANY),
-    *softmaxes(*SPLIT, [2, 32776], 1, float64, knobs=MANY),
-    *softmaxes(*SPLIT, [2, 32776], 1, float64, knobs=CROWDED),
+    *softmaxes(*SPLIT, [2, 16392], 1),
+    *softmaxes(*SPLIT, [2, 32776], 1, float64),
+    *softmaxes(*SPLIT, [2, 32776], 1, float64, knobs=("_INT32_REACH", "_multiprocessors")),
     *softmaxes(*SPLIT, [2, 513, 40], 1, float16),
-    *softmaxes(*SPLIT, [16385, 3], 0, knobs=MANY),
+    *softmaxes(*SPLIT, [16385, 3], 0),
     *softmaxes(*SPLIT, [33, 600], 1, make=transposed),
     *softmaxes(*PEELED, [8, 2049], 1, bfloat16),
     *softmaxes(*PEELED, [3, 8193], 1),
