@@ -691,8 +691,8 @@ def _axis(dim: int, rank: int) -> int:
 def _expand(name: str, tensor: Tensor, shape: list[int]) -> Tensor:
     if tensor.shape == tuple(shape):
         return tensor
-    trailing = zip(tensor.shape[::-1], shape[::-1], strict=False)
-    if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in trailing):
+    extra = len(shape) - tensor.dim()
+    if extra < 0 or any(n != 1 and n != shape[extra + i] for i, n in enumerate(tensor.shape)):
         raise RuntimeError(f"{name} has shape {list(tensor.shape)}: it must broadcast to {shape}")
     return tensor.expand(shape)
 
@@ -720,7 +720,7 @@ def _traced(given: Any, checked: Any) -> Any:
 # The first three end in a plan: the launcher that a kernel file made for calls like this one. Where
 # there is none, they too end in aten.
 
-_PLAIN = {Tensor, torch.nn.Parameter}
+_PLAIN = (Tensor, torch.nn.Parameter)
 _transformed = torch._C._are_functorch_transforms_active
 _tracer = getattr(torch._C, "_get_tracing_state", lambda: None)  # torch is dropping jit.trace
 _compiling = torch.compiler.is_dynamo_compiling

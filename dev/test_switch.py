@@ -274,15 +274,18 @@ def test_errors_are_atens_own(call):
     assert str(on.value).splitlines()[0] == str(off.value).splitlines()[0]
 
 
+cpu = pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, aten itself may read the null pointer")
+
+
 @pytest.mark.parametrize("offset", [0, 4])
 @pytest.mark.parametrize(
     "call",
     [
         lambda x, ok: x.softmax(1),
         lambda x, ok: x.log_softmax(0),
-        lambda x, ok: aten._softmax_backward_data(ok, x, 1, x.dtype),
-        lambda x, ok: aten._log_softmax_backward_data(x, ok, 1, x.dtype),
-        lambda x, ok: torch.mv(x, ok[0]),
+        pytest.param(lambda x, ok: aten._softmax_backward_data(ok, x, 1, x.dtype), marks=cpu),
+        pytest.param(lambda x, ok: aten._log_softmax_backward_data(x, ok, 1, x.dtype), marks=cpu),
+        pytest.param(lambda x, ok: torch.mv(x, ok[0]), marks=cpu),
     ],
 )
 def test_freed_storage_gets_atens_error(call, offset, paths):

@@ -179,6 +179,7 @@ def cuda_autocast():
     finally:
         torch.set_autocast_enabled("cuda", False)
         torch.set_autocast_dtype("cuda", before)
+        torch.clear_autocast_cache()
 
 
 @pytest.mark.parametrize("name", CALLS)
