@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """gemskit's Triton kernels for Kunlunxin. gemskit.py says what each planner is given.
 
-This file has never run on a Kunlunxin chip. If you have one, `python -m gemskit` checks it against
-aten.
+This file has never run on a Kunlunxin chip, only through the open passes of its compiler and then
+on x86. If you have the chip, `python -m gemskit` checks the file against aten.
 
 A short shared top is followed by one section for each op. A section needs only the top, so delete
 those that you do not want: their ops go to aten. In each, a planner named as the op looks at shapes
@@ -44,10 +44,10 @@ _Launcher = Callable[..., None]
 _Int: TypeAlias = tl.int64
 _Float: TypeAlias = tl.float32
 
-_CORES = 64  # in a cluster; they divide a tile's lanes among them
-_BLOCK = 1024  # lanes in a tile, at most
+_CORES = 64  # in a cluster; they divide a tile's elements, or lanes, among them
+_BLOCK = 1024  # lanes in a tile, at most: 16 to a core, which is one vector of float32
 _CARRIED = 2 * _CORES  # lanes, at most, that a loop carries in a kernel with no reduction
-_WORK = 16384  # elements for one program, at least
+_WORK = 16384  # elements for one program, at least, to pay for starting it
 _PROGRAMS = 12 * 16  # at most; several to each cluster, so that they finish together
 
 
@@ -118,7 +118,7 @@ def _write(pointer, values, count, BLOCK: tl.constexpr):
 
 @_kernel
 def _gemskit_trial(x_ptr, numel: _Int, BLOCK: tl.constexpr):
-    """x = x + 1"""
+    """x = x + 1, for no more than BLOCK elements."""
     _write(x_ptr, _read(x_ptr, numel, 0.0, BLOCK) + 1, numel, BLOCK)
 
 

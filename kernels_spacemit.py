@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """gemskit's Triton kernels for SpacemiT's RISC-V CPUs. gemskit.py says what each planner is given.
 
-This file has never run on a SpacemiT chip. If you have one, `python -m gemskit` checks it against
-aten.
+This file has never run on a SpacemiT chip, only through the open passes of its compiler and then on
+x86. If you have the chip, `python -m gemskit` checks the file against aten.
 
 A short shared top is followed by one section for each op. A section needs only the top, so delete
 those that you do not want: their ops go to aten. In each, a planner named as the op looks at shapes
@@ -67,7 +67,8 @@ def _kernel(function: Callable) -> Any:
 
 
 def _bind(kernel: Any, tile: _Tile, **named: float) -> _Launcher:
-    """Bind all but a kernel's pointers. Inputs that are not contiguous are copied at launch."""
+    """Bind all but a kernel's pointers, with the tile as ROWS and COLS. Inputs that are not
+    contiguous are copied at launch."""
 
     def launch(out: Tensor, *inputs: Tensor) -> None:
         dense = [tensor.contiguous() for tensor in inputs]
@@ -105,15 +106,15 @@ def _indices(tile, rows, cols, ROWS: tl.constexpr, COLS: tl.constexpr):
 
 
 @triton.jit
-def _gather(pointer, offsets, inside):
-    """Load each lane from its own offset. None is negative: the maximum is there to hide from the
-    compiler that the offsets are a row's plus a column's, or it would drop the row's."""
-    return tl.load(pointer + tl.maximum(offsets, 0), inside, 0.0)
+def _gather(pointer, row_offsets, col_offsets, inside):
+    """Load each lane from its row's offset plus its column's. No sum is negative: the maximum only
+    hides the two parts from the compiler, which would drop the row's."""
+    return tl.load(pointer + tl.maximum(row_offsets + col_offsets, 0), inside, 0.0)
 
 
 @_kernel
 def _gemskit_trial(x_ptr, BLOCK: tl.constexpr):
-    """x = x + 1"""
+    """x = x + 1, for BLOCK elements."""
     lanes = tl.arange(0, BLOCK)
     tl.store(x_ptr + lanes, tl.load(x_ptr + lanes) + 1)
 
@@ -124,9 +125,9 @@ def trial(x: Tensor) -> None:
 
 
 # ---- softmax -------------------------------------------------------------------------------------
-# Tensors are (rows, length), or if STRIDED (batches, length, rows): a row is `length` elements that
-# share one softmax. A program takes bands of ROWS rows, and reads each band twice in tiles of COLS:
-# once for its totals and once to write it.
+# Tensors are one batch of (rows, length), or if STRIDED (batches, length, rows). A row is `length`
+# elements that share one softmax. A program takes bands of ROWS rows, and reads each band twice in
+# tiles of COLS: once for its totals and once to write it.
 
 
 @triton.jit
@@ -318,14 +319,14 @@ def _gemskit_upsample_nearest1d(
     first, stop = _my_tiles(rows, outputs, ROWS, COLS)
     for tile in range(first, stop):
         row, o, inside = _indices(tile, rows, outputs, ROWS, COLS)
-        y = _gather(x_ptr, row * inputs + _source(o, ratio, inputs), inside)
+        y = _gather(x_ptr, row * inputs, _source(o, ratio, inputs), inside)
         tl.store(y_ptr + row * outputs + o, y, inside)
 
 
 @triton.jit
 def _first_reader(i, ratio, inputs, outputs, halvings):
     """The first output that reads input i or a later one. Dividing by the ratio would round
-    differently from _source, so this bisects with _source itself."""
+    differently from _source, so this bisects range(outputs) with _source itself."""
     low = tl.zeros_like(i)
     high = low + outputs
     for _ in range(halvings):
@@ -350,7 +351,7 @@ def _gemskit_upsample_nearest1d_backward(
         dx = tl.zeros((ROWS, COLS), tl.float32)
         for reader in range(tl.max(readers)):
             o = tl.minimum(first_reader + reader, outputs - 1)
-            dy = _gather(dy_ptr, row * outputs + o, inside).to(tl.float32)
+            dy = _gather(dy_ptr, row * outputs, o, inside).to(tl.float32)
             dx += tl.where(readers > reader, dy, 0.0)
         tl.store(dx_ptr + row * inputs + i, dx, inside)
 
@@ -391,7 +392,7 @@ def _gemskit_slice_backward(
         o, col, inside = _indices(tile, outer, cols, ROWS, COLS)
         p, i = col // inner, col % inner
         k = tl.minimum(tl.maximum(p - start, 0) // step, taken - 1)
-        dy = _gather(dy_ptr, (o * taken + k) * inner + i, inside)
+        dy = _gather(dy_ptr, o * taken * inner, k * inner + i, inside)
         dx = tl.where(p == start + k * step, dy, tl.zeros_like(dy))
         tl.store(dx_ptr + o * cols + col, dx, inside)
 
@@ -426,8 +427,8 @@ def _gemskit_unfold_backward_disjoint(
         p, i = col // inner, col % inner
         w = tl.minimum(p // step, windows - 1)
         k = p - w * step
-        window = ((o * windows + w) * inner + i) * size
-        dy = _gather(dy_ptr, window + tl.minimum(k, size - 1), inside)
+        at = (w * inner + i) * size + tl.minimum(k, size - 1)
+        dy = _gather(dy_ptr, o * windows * inner * size, at, inside)
         dx = tl.where(k < size, dy, tl.zeros_like(dy))
         tl.store(dx_ptr + o * cols + col, dx, inside)
 
@@ -448,8 +449,8 @@ def _gemskit_unfold_backward_overlapping(
         for back in range(depth):
             w = tl.maximum(last - back, 0)
             k = p - w * step
-            window = ((o * windows + w) * inner + i) * size
-            dy = _gather(dy_ptr, window + tl.minimum(k, size - 1), inside).to(tl.float32)
+            at = (w * inner + i) * size + tl.minimum(k, size - 1)
+            dy = _gather(dy_ptr, o * windows * inner * size, at, inside).to(tl.float32)
             dx += tl.where((last + 1 > back) & (k < size), dy, 0.0)
         tl.store(dx_ptr + o * cols + col, dx, inside)
 
