@@ -9,7 +9,7 @@ FAULTS: dict[str, list[Fault]] = {
         ("every call goes to aten", "known", 'if route == "kernel" and (plan', "if False and (plan"),
         ("plans ignore strides", "cached", "tensor.shape, tensor.stride(), ", "tensor.shape, "),
         ("plans ignore the op", "cached", "key: tuple = (name,)", "key: tuple = ()"),
-        ("plans ignore an option's type", "cached", "*map(type, option), ", ""),
+        ("plans ignore an option's type", "cached", ", *map(type, option)", ""),
         ("negated views are not resolved", "cached", " or tensor.is_neg()", ""),
         ("out may overlap an input", "out_of", "if -source.nbytes() <", "if False and 0 <"),
         ("a strided out is filled as dense", "out_of", "out.is_contiguous() and ", ""),
