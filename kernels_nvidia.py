@@ -1,14 +1,24 @@
 # SPDX-License-Identifier: Apache-2.0
-"""gemskit's Triton kernels for NVIDIA GPUs. gemskit.py says what each planner is given.
+"""gemskit's Triton kernels for NVIDIA GPUs.
 
-Every op here is bound by memory traffic, so each kernel reads its inputs where they lie and writes
-each result once. A section holds a kernel, the pure function that picks its tile, and the planner
-that joins them. Tiles were measured on an H100 and an H200 with Triton 3.6; nothing is autotuned.
+Every op here is bound by memory traffic, so each kernel reads its inputs where they lie, whatever
+their strides, and writes each result once. Tiles come from rules that were measured on an H100.
+Nothing is autotuned.
+
+After a shared top comes one section for each op: its kernels, the rule for their tile, and a
+planner named as the op. A section needs only the top. Delete one, and aten serves that op.
+
+gemskit.py calls a planner once for each combination of shapes, strides and dtypes, with arguments
+that are valid and tensors that are not empty. The planner returns `launch(out, *inputs)`, which
+fills the contiguous `out`. In kernels, x is an op's input, y its result, and dx and dy their
+gradients. Parameters in capitals are compiled in.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -22,121 +32,147 @@ if _VERSION < (3, 6):
 DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 DTYPES |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
-_View = Any  # gemskit._View
-_Launcher = Callable[..., None]
+_Launcher = Callable[..., object]
 
-# ---- Launching and indexing ----------------------------------------------------------------------
+# ---- Views: where a tensor's elements lie --------------------------------------------------------
+#
+# A view cuts a tensor's dims into a few groups, and a kernel indexes each group with one number.
+# Most ops see (outer, axis, inner): the dims before `dim`, that dim, and the dims after it. A
+# group's walk lists its dims as (size, stride), innermost first, merged where they can be.
+#
+#     x = torch.empty(4, 6, 8, 16)[:, :5], dim = 2
+#     sizes   (20, 8, 16)
+#     walks   ((5, 128), (4, 768)),  ((8, 16),),  ((16, 1),)
+#     so element (o, a, i) lies at  o % 5 * 128 + o // 5 * 768  +  a * 16  +  i
+#
+# A thread can move up to 16 bytes of neighbours as one vector, but only if the compiler knows that
+# every vector is aligned and whole. A view's alignment is the most elements, 1, 2, 4 or 8, for
+# which that holds: it divides the size of the dim whose stride is 1, and every other stride.
 
-_INT32_REACH = 2**31 - 2**24  # the rest of int32's range is for a tile's overhang
-_RAW_LAUNCH = _VERSION == (3, 6)  # a private interface, so only where it has been run
-_MIRROR = tl.constexpr(_VERSION == (3, 6))
+_SMALL = 2**23  # bytes up to which launching costs more than running, so kernels are kept generic
+
+_Walk = tuple[tuple[int, int], ...]
+_ZERO, _ONE = tl.constexpr(0), tl.constexpr(1)
+_MULTIPLES = {factor: type("_Multiple", (int,), {"factor": factor}) for factor in (2, 4, 8)}
 
 
-def _encode(value: Any, constants: tuple[int, ...]) -> Any:
-    """Double every integer, for _decode to halve, and compile the `constants` into the kernel.
+def _aligned(number: int, alignment: int) -> int:
+    """The same number, with a note for the compiler of the factor that it shares with `alignment`.
 
-    Triton vectorises only by what it knows at compile time, and of an integer it learns only
-    whether 16 divides it. Doubling makes that 8, which is enough for 16 bytes of a half type.
+    Each note multiplies the compiles, so only numbers that decide an access's width get one.
     """
-    if isinstance(value, tuple):
-        return tuple(_encode(item, constants) for item in value)
-    if isinstance(value, int):
-        constant = value in constants and value < 2**30  # a constant is never widened to int64
-        return tl.constexpr(2 * value) if constant else 2 * value
-    return value
+    return _MULTIPLES.get(math.gcd(number, alignment), int)(number)
 
 
-@triton.jit
-def _decode(values):
-    """Each is int32 if it fits, whatever INDEX is: multiply one by an index, never by another."""
-    return [(value + 0) >> 1 for value in values]  # + 0: the interpreter holds 2^31 as uint32
+class _Layout(NamedTuple):
+    """What a kernel gets of a view."""
+
+    walks: tuple  # each (stride, size, ..., stride): the outermost size is never needed
+    to_lanes: tuple  # a permutation of a tile's dims, and its inverse: see _lane_order
+    from_lanes: tuple
 
 
-def _launcher(
-    kernel: Any, programs: int, warps: int, reach: float, args: tuple, tile: Any,
-    constants: tuple[int, ...] = (),
-) -> _Launcher:  # fmt: skip
-    """Bind all but a kernel's pointers: `args` (sizes first), `tile`, then the type of its indices.
+class _View(NamedTuple):
+    sizes: tuple[int, ...]  # of the groups
+    walks: tuple[_Walk, ...]
+    order: tuple[int, ...]  # the groups, from the smallest stride to the largest
+    alignment: int
+    reach: int  # no index or offset is larger
+    itemsize: int
 
-    Repeat calls on 16-byte aligned pointers skip Triton's own look-up.
+    @property
+    def small(self) -> bool:
+        return self.reach * self.itemsize <= _SMALL
+
+    @property
+    def layout(self) -> _Layout:
+        walks = []
+        for walk in self.walks:
+            numbers: list[int] = []
+            for size, stride in walk:
+                if stride == 1:
+                    numbers += _ONE, _aligned(size, self.alignment)
+                else:
+                    numbers += _aligned(stride, self.alignment), size
+            walks.append(tuple(numbers[:-1]) or (_ZERO,))
+        return _Layout(tuple(walks), *_lane_order(self.order))
+
+
+def _walk(dims: Sequence[tuple[int, int]]) -> _Walk:
+    walk: list[tuple[int, int]] = []
+    for size, stride in reversed(dims):
+        if walk and stride == math.prod(walk[-1]):  # it goes on where the last dim ends
+            walk[-1] = walk[-1][0] * size, walk[-1][1]
+        elif size > 1:
+            walk.append((size, stride))
+    return tuple(walk)
+
+
+def _view_of(walks: Sequence[_Walk], itemsize: int) -> _View:
+    sizes, nearest, last, alignment = [], [], 0, min(8, 16 // itemsize)
+    for walk in walks:
+        sizes.append(1)
+        nearest.append(walk[0][1] or math.inf if walk else math.inf)
+        for size, stride in walk:
+            sizes[-1] *= size
+            last += (size - 1) * stride
+            alignment = math.gcd(alignment, size if stride == 1 else stride)
+    order = tuple(sorted(reversed(range(len(walks))), key=nearest.__getitem__))
+    reach = max(last, math.prod(sizes))
+    if min(nearest) > 1 or reach * itemsize <= _SMALL:
+        alignment = 1
+    return _View(tuple(sizes), tuple(walks), order, alignment, reach, itemsize)
+
+
+def _view(tensor: Tensor, *cuts: int) -> _View:
+    """A new group begins at each of the dims in `cuts`."""
+    dims = list(zip(tensor.shape, tensor.stride(), strict=True))
+    bounds = itertools.pairwise((0, *cuts, len(dims)))
+    return _view_of([_walk(dims[first:stop]) for first, stop in bounds], tensor.itemsize)
+
+
+def _dense(sizes: Sequence[int], itemsize: int) -> _View:
+    """The view of a contiguous tensor, as every result is."""
+    strides = [math.prod(sizes[group + 1 :]) for group in range(len(sizes))]
+    return _view_of([_walk([dim]) for dim in zip(sizes, strides, strict=True)], itemsize)
+
+
+def _transposed(*views: _View) -> bool:
+    """Whether they disagree on which group runs along memory."""
+    return len({view.order[0] for view in views}) > 1
+
+
+def _alignment(group: int, *views: _View) -> int:
+    """The widest vector that runs along this group in any of the views."""
+    return max([view.alignment if view.order[0] == group else 1 for view in views])
+
+
+def _sizes(result: _View, *sources: _View) -> tuple:
+    """The result's sizes for a kernel's masks. A size of 1 is compiled in, to save a division."""
+    outer, *others = [
+        _aligned(size, _alignment(group, result, *sources))
+        for group, size in enumerate(result.sizes)
+    ]
+    return outer, *[_ONE if size == 1 else size for size in others]
+
+
+# ---- Tiles: what one program takes ---------------------------------------------------------------
+
+
+class _Tile(NamedTuple):
+    """A program takes a box of indices, with a power of two for its side in each group.
+
+    A kernel that sums may load several layers of that box at once, one after another along the
+    summed direction. A thread holds the same places in every layer, so it sums across layers for
+    free, where summing across threads takes shuffles. Arrays in kernels are (layer, *sides):
+
+        sides (2, 4), layers 3      row 0    0 1 2 3 | 4 5 6 7 | 8 9 10 11
+                                    row 1    0 1 2 3 | 4 5 6 7 | 8 9 10 11
     """
-    largest = max(reach, 2 * max(args[0]))  # kernels add one size to another
-    index = tl.int32 if largest < _INT32_REACH else tl.int64
-    args = (*_encode(args, (0, 1, 2, 4, *constants)), *tile, index)  # 2 and 4 make short vectors
-    compiled: Any = None  # the interpreter leaves it so
 
-    def launch(*tensors: Tensor) -> None:
-        nonlocal compiled
-        pointers = tuple(map(Tensor.data_ptr, tensors))
-        aligned = math.gcd(16, *pointers) == 16
-        if compiled is None or not aligned:
-            ran = kernel[programs, 1, 1](*tensors, *args, num_warps=warps, enable_fp_fusion=True)
-            compiled = ran if aligned else compiled
-        elif _RAW_LAUNCH and not compiled.metadata.profile_scratch_size:  # a profiler needs more
-            stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device())
-            compiled.run.launch(
-                programs, 1, 1, stream, compiled.function, False, False, None, None,
-                compiled.packed_metadata, None, None, None, *pointers, *args,
-            )  # fmt: skip
-        else:
-            compiled[programs, 1, 1](*tensors, *args)
-
-    return launch
-
-
-@triton.jit
-def _block(program, size, BLOCK: tl.constexpr):
-    """Take one coordinate off a flat program id: what is left of the id, and a block of indices."""
-    blocks = (size + BLOCK - 1) // BLOCK
-    return program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
-
-
-@triton.jit
-def _at(pointer, walks, indices):
-    """Pointers into a view, from one flat index for each of its first groups."""
-    for group in tl.static_range(len(indices)):
-        walk, index = _decode(walks[group]), indices[group]
-        for dim in tl.static_range(0, len(walk) - 1, 2):
-            pointer += index % walk[dim + 1] * walk[dim]
-            index //= walk[dim + 1]
-        pointer += index * walk[len(walk) - 1]
-    return pointer
-
-
-@triton.jit
-def _mirror(tile):
-    """Where contiguity does not decide, Triton lays a warp's lanes along a tile's last dims, but
-    3.6 along its first. Reversing the dims around a load or store is free and makes them agree."""
-    if _MIRROR:
-        tile = tile.permute((3, 2, 1, 0)[4 - len(tile.shape) :])
-    return tile
-
-
-_NORMAL, _KEEP, _DROP = tl.constexpr(""), tl.constexpr("evict_last"), tl.constexpr("evict_first")
-
-
-@triton.jit
-def _load(pointer, walks, at, mask, other, AS: tl.constexpr = None, CACHE: tl.constexpr = _NORMAL):
-    """A tile of a view, widened AS a sum's type or else left as it is."""
-    pointers = _mirror(_at(pointer, walks, at))
-    values = _mirror(tl.load(pointers, _mirror(mask), other, eviction_policy=CACHE))
-    if AS is not None:
-        if values.dtype == tl.bfloat16:  # the interpreter converts it only to and from float32
-            values = values.to(tl.float32)
-        values = values.to(AS)
-    return values
-
-
-@triton.jit
-def _store(pointers, values, mask, CACHE: tl.constexpr = _NORMAL):
-    if values.dtype == tl.float64 and pointers.dtype.element_ty == tl.bfloat16:  # as in _load
-        values = values.to(tl.float32)
-    tl.store(_mirror(pointers), _mirror(values), _mirror(mask), eviction_policy=CACHE)
-
-
-@triton.constexpr_function
-def _sum_type(*pointers: tl.pointer_type) -> tl.dtype:
-    return tl.float64 if any(p.element_ty == tl.float64 for p in pointers) else tl.float32
+    sides: tuple[int, ...]
+    layers: int = 1
+    warps: int = 4
 
 
 def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on the host
@@ -148,28 +184,578 @@ def _fit(size: int, limit: int = 2**62) -> int:
     return max(1, min(1 << max(size - 1, 0).bit_length(), limit))
 
 
-def _programs(sizes: tuple[int, ...], tile: Any) -> int:
-    return math.prod(map(_cdiv, sizes, tile))
+def _side(size: int, least: int) -> int:
+    """The longest side, down to `least`, whose boxes overhang `size` by at most a fifth."""
+    side = _fit(size)
+    while side > least and _cdiv(size, side) * side > 1.2 * size:
+        side //= 2
+    return side
 
 
-def _ragged(size: int) -> bool:
-    """Whether runs of this size defeat vector loads and stores: see _encode."""
-    return size % 8 != 0 and 8 % size != 0
+def _grow(
+    start: tuple[int, ...], elements: int, *views: _View, run: int = 0, least: int = 128
+) -> tuple[int, ...]:
+    """Sides for a box of at least `elements`, which touches each view in runs of `run` bytes.
+
+    Memory is quick in long runs, so from `start` this keeps doubling the side that lengthens the
+    shortest one. The first view is the result's. A view's nearest group gets a side of `least`
+    even if much of it overhangs, since cutting short rows costs more than masking them.
+    """
+    result, limits = views[0], []
+    for view in views:
+        sides = []
+        for group in view.order:
+            walk = view.walks[group]
+            size = walk[0][0] if len(walk) > 1 else result.sizes[group]  # a run ends with its dim
+            sides.append(_fit(size) if result.small else _side(size, 1 if sides else least))
+        limits.append((view.itemsize, view.order, tuple(sides)))
+    return _doubled(start, elements, run, tuple(limits))
 
 
-def _dense(outer: int, length: int, inner: int) -> tuple:
-    """The walks of a contiguous tensor."""
-    return (length * inner * (outer > 1),), (inner,), (int(inner > 1),)
+@functools.cache
+def _doubled(start: tuple[int, ...], elements: int, run: int, limits: tuple) -> tuple[int, ...]:
+    sides = list(start)
+    while True:
+        runs = []  # those that can still grow, each with the group that would lengthen it
+        for source, (length, order, longest) in enumerate(limits):
+            for group, limit in zip(order, longest, strict=True):
+                length *= sides[group]
+                if sides[group] < limit:
+                    # A read is content with one cache line. A write gains from more.
+                    runs.append((source > 0 and length >= 128, length, group))
+                    break
+        _, shortest, group = min(runs, default=(True, run, 0))
+        if math.prod(sides) >= elements and shortest >= run:
+            return tuple(sides)
+        sides[group] *= 2
 
 
-def _transposed(view: _View) -> bool:
-    """Whether the first group's elements lie closer in memory than the second's."""
-    return 0 < view.walks[0][0] < view.walks[1][0]
+def _copy_tile(result: _View, source: _View) -> _Tile:
+    """For a kernel that only moves values."""
+    start = (1,) * len(result.sizes)
+    if _transposed(result, source):  # long runs both ways need a large box; vectors pack it
+        per_thread = max(16, 8 * min(result.alignment, source.alignment))
+        return _Tile(_grow(start, 256 * per_thread, result, source), warps=8)
+    per_thread = (32 if result.alignment > 2 else 16) // result.itemsize  # enough bytes in flight
+    return _Tile(_grow(start, 128 * per_thread, result))
 
 
-def _flip(groups: tuple) -> tuple:
-    """Swap `outer` and `inner`. A transposed input needs it, as tiles are wide only in `inner`."""
-    return *groups[2::-1], *groups[3:]
+def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
+    return math.prod(map(_cdiv, sizes, sides))
+
+
+# ---- Launching -----------------------------------------------------------------------------------
+
+_INT32_REACH = 2**31 - 2**24  # the rest of int32's range is for a tile's overhang
+_RAW_LAUNCH = _VERSION in [(3, 6), (3, 8), (3, 9)]  # a private interface, so only where it has run
+
+_compiled: dict[tuple, Any] = {}
+
+
+def _bind(kernel: Any, programs: int, tile: _Tile, reach: float, **arguments: Any) -> _Launcher:
+    """A launcher that takes the kernel's tensors, with all its other arguments bound by name.
+
+    It supplies SIDES and LAYERS from the tile, and INDEX, the integer type that holds `reach`.
+    """
+    index = tl.int32 if reach < _INT32_REACH else tl.int64
+    arguments |= {"SIDES": tile.sides, "LAYERS": tile.layers, "INDEX": index}
+    arguments = {name: arguments[name] for name in kernel.arg_names if name in arguments}
+    if not isinstance(kernel, triton.JITFunction):  # Triton's interpreter
+        return functools.partial(kernel[(programs,)], **arguments)
+
+    values = tuple([_constant(x) if name.isupper() else x for name, x in arguments.items()])
+    starts: dict[Any, _Launcher] = {}  # one for each way in which the pointers have been aligned
+
+    def launch(*tensors: Tensor) -> None:
+        pointers = tuple(map(Tensor.data_ptr, tensors))
+        aligned = math.gcd(16, *pointers) == 16 or tuple([at % 16 == 0 for at in pointers])
+        if aligned not in starts:
+            device, dtypes = tensors[0].get_device(), tuple([x.dtype for x in tensors])
+            key = kernel.fn, tile.warps, device, dtypes, aligned, _form(values)
+            if key not in _compiled:
+                _compiled[key] = _compile(kernel, (*tensors, *values), index, tile.warps)
+            starts[aligned] = _starter(_compiled[key], programs, device)
+        starts[aligned](pointers + values)
+
+    return launch
+
+
+@functools.cache
+def _constant(value: Any) -> Any:
+    return tuple(map(tl.constexpr, value)) if isinstance(value, tuple) else tl.constexpr(value)
+
+
+def _form(value: Any) -> Any:
+    """What the compiler learns of an argument: a constant's value, and a number's type."""
+    if isinstance(value, tuple):
+        return tuple(map(_form, value))
+    return value.value if type(value) is tl.constexpr else type(value)
+
+
+def _compile(kernel: Any, args: tuple, index: tl.dtype, warps: int) -> Any:
+    """Triton's own launch would compile anew whenever an integer became a multiple of 16, and
+    would never hear of smaller factors. This tells it just what _aligned has noted."""
+    constants, notes = {}, {}
+
+    def type_of(path: tuple[int, ...], arg: Any) -> Any:
+        if isinstance(arg, tuple):
+            types = [type_of((*path, place), item) for place, item in enumerate(arg)]
+            return _Layout(*types) if isinstance(arg, _Layout) else tuple(types)
+        if isinstance(arg, tl.constexpr):
+            constants[path] = arg.value
+            return "constexpr"
+        if isinstance(arg, Tensor):
+            notes[path] = [["tt.divisibility", 16]] if arg.data_ptr() % 16 == 0 else []
+            return triton.runtime.jit.mangle_type(arg)
+        if hasattr(arg, "factor"):
+            notes[path] = [["tt.divisibility", arg.factor]]
+        return "fp64" if isinstance(arg, float) else f"i{index.int_bitwidth}"
+
+    signature = dict(zip(kernel.arg_names, type_of((), args), strict=True))
+    source = triton.compiler.ASTSource(kernel, signature, constants, notes)
+    return triton.compile(source, options={"num_warps": warps, "enable_fp_fusion": True})
+
+
+def _starter(compiled: Any, programs: int, device: int) -> _Launcher:
+    """A function that starts a compiled kernel on the current stream, given a tuple of arguments.
+
+    Calling Triton's C launcher directly saves a third of a small call's time.
+    """
+    if not _RAW_LAUNCH or compiled.metadata.profile_scratch_size:  # a profiler needs its hooks
+        return lambda args: compiled[programs, 1, 1](*args)
+    run, stream = compiled.run, torch._C._cuda_getCurrentRawStream
+    head = compiled.function, False, False  # neither a cooperative nor a dependent launch
+    scratch, metadata = (None, None), (compiled.packed_metadata, None, None, None)
+    if _VERSION == (3, 6):
+        fixed = *head, *scratch, *metadata
+        return lambda args: run.launch(programs, 1, 1, stream(device), *fixed, *args)
+    fixed = *head, *metadata, *scratch, run.arg_annotations, run.kernel_signature
+    return lambda args: run.launch(programs, 1, 1, stream(device), *fixed, args)
+
+
+# ---- Indexing, loading and storing ---------------------------------------------------------------
+
+_NORMAL, _KEEP, _DROP = tl.constexpr(""), tl.constexpr("evict_last"), tl.constexpr("evict_first")
+
+
+@functools.cache
+def _lane_order(order: tuple[int, ...]) -> tuple[tuple, tuple]:
+    """Triton spreads a warp's lanes over an array's dims from the last (3.6: from the first).
+    Permuting the dims around an access is free, and makes lanes follow memory, with layers last."""
+    dims = (*[group + 1 for group in order], 0)
+    dims = dims if _VERSION == (3, 6) else dims[::-1]
+    return _constant(dims), _constant(tuple(map(dims.index, range(len(dims)))))
+
+
+@triton.constexpr_function
+def _dims_besides(dim: int, rank: int) -> tuple[int, ...]:
+    return tuple(other for other in range(rank) if other != dim)
+
+
+@triton.jit
+def _range(COUNT: tl.constexpr, DIM: tl.constexpr, RANK: tl.constexpr):
+    """0, 1, ... along one dim of an array. A COUNT of 3 gives four, so the caller masks one."""
+    return tl.expand_dims(tl.arange(0, triton.next_power_of_2(COUNT)), _dims_besides(DIM, RANK))
+
+
+@triton.jit
+def _unsigned(number: tl.tensor, like: tl.tensor):
+    return tl.cast(number, tl.uint32 if like.dtype == tl.int32 else tl.uint64)
+
+
+@triton.jit
+def _divmod(index: tl.tensor, size: tl.tensor):
+    """Unsigned, which takes fewer instructions."""
+    quotient = (_unsigned(index, index) // _unsigned(size, index)).to(index.dtype)
+    return quotient, index - quotient * size
+
+
+@triton.jit
+def _within(index: tl.tensor, size: tl.tensor):
+    """0 <= index < size, in one comparison."""
+    return _unsigned(index, index) < _unsigned(size, index)
+
+
+@triton.jit
+def _box(number: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
+    """A box's indices in each group, and the mask of those inside. Boxes count in memory order."""
+    at, mask = (), True
+    for group in tl.static_range(len(sizes) - 1, -1, -1):
+        block = number
+        if group > 0:
+            number, block = _divmod(number, tl.cdiv(sizes[group], SIDES[group]))
+        index = block * SIDES[group] + _range(SIDES[group], group + 1, len(sizes) + 1)
+        at, mask = (index,) + at, mask & (index < sizes[group])  # noqa: RUF005
+    return at, mask
+
+
+@triton.jit
+def _pointers(ptr, layout: _Layout, at: tl.tuple):
+    """To the elements `at` one index for each of a view's first groups."""
+    for group in tl.static_range(len(at)):
+        walk, index = layout.walks[group], at[group]
+        for dim in tl.static_range(0, len(walk) - 1, 2):
+            ptr += index % walk[dim + 1] * walk[dim]
+            index //= walk[dim + 1]
+        ptr += index * walk[len(walk) - 1]
+    return ptr
+
+
+@triton.constexpr_function
+def _sum_type(*pointers: tl.pointer_type) -> tl.dtype:
+    return tl.float64 if any(p.element_ty == tl.float64 for p in pointers) else tl.float32
+
+
+@triton.jit
+def _convert(values: tl.tensor, TO: tl.constexpr):
+    """Triton's interpreter converts bfloat16 only to and from float32."""
+    if values.dtype != TO and (values.dtype == tl.bfloat16 or TO == tl.bfloat16):
+        values = values.to(tl.float32)
+    return values.to(TO)
+
+
+@triton.jit
+def _load(
+    ptr, layout: _Layout, at: tl.tuple, mask: tl.tensor, OTHER: tl.constexpr = 0,
+    CACHE: tl.constexpr = _NORMAL,
+):  # fmt: skip
+    pointers, mask = _pointers(ptr, layout, at), mask.permute(layout.to_lanes)
+    values = tl.load(pointers.permute(layout.to_lanes), mask, OTHER, eviction_policy=CACHE)
+    return values.permute(layout.from_lanes)
+
+
+@triton.jit
+def _store(
+    ptr, layout: _Layout, at: tl.tuple, mask: tl.tensor, values: tl.tensor,
+    CACHE: tl.constexpr = _NORMAL,
+):  # fmt: skip
+    pointers, mask = _pointers(ptr, layout, at), mask.permute(layout.to_lanes)
+    values = _convert(values, ptr.dtype.element_ty).permute(layout.to_lanes)
+    tl.store(pointers.permute(layout.to_lanes), values, mask, eviction_policy=CACHE)
+
+
+@triton.jit
+def _gemskit_trial(x_ptr):
+    """x += 1"""
+    tl.store(x_ptr, tl.load(x_ptr, eviction_policy=_DROP) + 1)
+
+
+def trial(x: Tensor) -> None:
+    """Raises if this file cannot run on x's device."""
+    if x.is_cuda and (card := torch.cuda.get_device_capability(x.device)) < (7, 0):
+        raise RuntimeError(f"this GPU is sm_{card[0]}{card[1]}, and they need sm_70 or later")
+    _bind(_gemskit_trial, 1, _Tile(()), 1)(x)
+
+
+# ---- softmax -------------------------------------------------------------------------------------
+#
+# softmax, log_softmax (LOG) and their gradients. Tensors are (outer, axis, inner), and a row is the
+# elements along the axis. Each formula needs a total over the row before it can write anything:
+#
+#                 y                          total                  dx                  total
+#     softmax     exp(x - top) / total       sum(exp(x - top))      y * (dy - total)    sum(dy * y)
+#     LOG         (x - top) - log(total)     the same               dy - exp(y) * total sum(dy)
+#
+# where top = max(x). A row that fits in one program's registers is resident. Any other is split.
+
+_RESIDENT = 16384  # float32 values in a program: a second fits beside it, and a transpose in 64 KB
+_PATIENCE = 64  # polls for each step of a part: several times as long as a whole program takes
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _row_max(values: tl.tensor):
+    return tl.max(tl.max(values, 0, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit
+def _row_sum(values: tl.tensor):
+    return tl.sum(tl.sum(values, 0, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit
+def _exp(values: tl.tensor, y_ptr):
+    """exp2 is quicker because it flushes to 0 below 1e-38, which a half result can afford."""
+    if y_ptr.dtype.element_ty.primitive_bitwidth == 16:
+        return tl.exp2(values * _LOG2_E)
+    else:
+        return tl.exp(values)
+
+
+@triton.jit
+def _y(x: tl.tensor, top: tl.tensor, total: tl.tensor, y_ptr, LOG: tl.constexpr):
+    return (x - top) - tl.log(total) if LOG else _exp(x - top, y_ptr) * (1 / total)
+
+
+@triton.jit
+def _dx(dy: tl.tensor, y: tl.tensor, total: tl.tensor, LOG: tl.constexpr):
+    return dy - tl.exp(y) * total if LOG else y * (dy - total)
+
+
+@triton.jit
+def _rows(bundle: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
+    """The outer and inner indices of a bundle: the rows that lie side by side in one tile."""
+    at, mask = _box(bundle, (sizes[0], 1, sizes[2]), (SIDES[0], 1, SIDES[2]))
+    return at[0], at[2], mask
+
+
+@triton.jit
+def _whole_rows(sizes: tl.tuple, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr):
+    """This program's rows, end to end. The compiler drops the work on layers past LAYERS."""
+    o, i, mask = _rows(tl.program_id(0).to(INDEX), sizes, SIDES)
+    layer = _range(LAYERS, 0, 4)
+    a = (layer * SIDES[1] + _range(SIDES[1], 2, 4)).to(INDEX)
+    return (o, a, i), mask & (layer < LAYERS) & (a < sizes[1])
+
+
+@triton.jit
+def _gemskit_softmax_resident(
+    y_ptr, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout,
+    LOG: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """y = exp(x - top) / total, or its LOG. One program holds a bundle of whole rows."""
+    SUM: tl.constexpr = _sum_type(y_ptr.dtype, x_ptr.dtype)
+    at, mask = _whole_rows(sizes, SIDES, LAYERS, INDEX)
+    x = _convert(_load(x_ptr, x_layout, at, mask, -float("inf")), SUM)
+    top = _row_max(x)
+    total = _row_sum(tl.where(_range(LAYERS, 0, 4) < LAYERS, _exp(x - top, y_ptr), 0.0))
+    _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG))
+
+
+@triton.jit
+def _gemskit_softmax_backward_resident(
+    dx_ptr, dy_ptr, y_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
+    y_layout: _Layout,
+    LOG: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """dx = y * (dy - total), or LOG's formula. One program holds a bundle of whole rows."""
+    SUM: tl.constexpr = _sum_type(dx_ptr.dtype, y_ptr.dtype)
+    at, mask = _whole_rows(sizes, SIDES, LAYERS, INDEX)
+    dy = _convert(_load(dy_ptr, dy_layout, at, mask), SUM)
+    y = _convert(_load(y_ptr, y_layout, at, mask), SUM)
+    total = _row_sum(dy if LOG else dy * y)
+    _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG))
+
+
+# A split row is cut into `parts` of `steps` tiles each. One program scans its part for the part's
+# totals, posts them on the board, waits for the other parts', and writes its part, which by then
+# it reads from cache. The board is scratch memory, (bundle, part, outer, word, inner), whose words
+# are the bits of a part's top and total, or backward of its total alone. -1 marks an empty slot:
+#
+#     part 0    top 3.0   total 41.7     posted
+#     part 1        -1          -1       still scanning, so parts 0 and 2 wait
+#     part 2    top 2.5   total 52.3     posted
+#
+# Dense rows of odd length begin at unaligned offsets. PEEL cuts each into a body that is moved as
+# vectors and up to 14 edge elements, which every part adds to the totals and part 0 writes. For
+# rows of 19, indexed as one flat array:
+#
+#     offset    16 17 18 | 19 20 21 22 23 | 24 ... 31 | 32 33 34 35 36 37 | 38
+#     row 1              |      edge      |   body    |       edge        |
+
+
+@triton.jit
+def _step(
+    bundle: tl.tensor, step: tl.tensor, sizes: tl.tuple, PEEL: tl.constexpr, SIDES: tl.constexpr
+):
+    """The indices and the mask of a bundle's tile number `step`, counted along its rows."""
+    a = step * SIDES[1] + _range(SIDES[1], 2, 4)
+    if PEEL:
+        start, stop = bundle * sizes[1], (bundle + 1) * sizes[1]
+        offset = ((start + 7) >> 3 << 3) + a
+        return (0, offset), offset < stop >> 3 << 3
+    else:
+        o, i, mask = _rows(bundle, sizes, SIDES)
+        return (o, a, i), mask & (a < sizes[1])
+
+
+@triton.jit
+def _edges(row: tl.tensor, length: tl.tensor):
+    """The offsets and the mask of a peeled row's elements before its body, then after it."""
+    start, stop = row * length, (row + 1) * length
+    body_start, body_stop = (start + 7) >> 3 << 3, stop >> 3 << 3
+    offset = start + tl.arange(0, 16)
+    offset = tl.where(offset < body_start, offset, offset - body_start + body_stop)
+    return offset, offset < stop
+
+
+@triton.jit
+def _slots(board, part: tl.tensor, WORDS: tl.constexpr, SIDES: tl.constexpr):
+    o, word, i = _range(SIDES[0], 1, 4), _range(WORDS, 2, 4), _range(SIDES[2], 3, 4)
+    return board + ((part * SIDES[0] + o) * WORDS + word) * SIDES[2] + i
+
+
+@triton.jit
+def _post(board, part: tl.tensor, words: tl.tensor, SIDES: tl.constexpr):
+    """An atomic store, like _wait's volatile load, is a strong access to PTX, so they do not race.
+    Each word is its own flag, so nothing needs ordering."""
+    bits = words.to(board.dtype.element_ty, bitcast=True)
+    bits = tl.where(bits == -1, -2, bits)  # both are NaN
+    tl.atomic_xchg(_slots(board, part, words.shape[2], SIDES), bits, sem="relaxed")
+
+
+@triton.jit
+def _wait(
+    board, parts: tl.tensor, patience: tl.tensor,
+    PARTS: tl.constexpr, WORDS: tl.constexpr, SIDES: tl.constexpr,
+):  # fmt: skip
+    """Poll a bundle's board. Returns its words, one part to a layer, and the first late part, which
+    is PARTS if all have posted.
+
+    It cannot hang: on a crowded GPU a late part's program may be unable to start, so after
+    `patience` polls the caller gives up, and scans and posts that part itself, to the same bits.
+    """
+    tl.debug_barrier()  # or a thread could miss what its own program has posted, and scan it again
+    part = _range(PARTS, 0, 4)
+    slots = _slots(board, part, WORDS, SIDES)
+    bits = tl.load(slots, part < parts, 0, volatile=True)
+    late = tl.min(tl.where(bits == -1, part, PARTS))
+    while (late < PARTS) & (patience > 0):
+        bits = tl.load(slots, part < parts, 0, volatile=True)
+        late = tl.min(tl.where(bits == -1, part, PARTS))
+        patience -= 1
+    return bits, late
+
+
+@triton.jit
+def _exp_below(values: tl.tensor, top: tl.tensor):
+    """exp(values - top), but 0 and not NaN where both are -inf."""
+    return tl.exp2((values - tl.where(top == -float("inf"), 0.0, top)) * _LOG2_E)
+
+
+@triton.jit
+def _merge(words: tl.tensor):
+    """A row's top and total, from those of its parts. Layers past the last part hold zeros."""
+    tops = tl.sum(tl.where(_range(2, 2, 4) == 0, words, 0.0), 2, keep_dims=True)
+    totals = tl.sum(tl.where(_range(2, 2, 4) == 1, words, 0.0), 2, keep_dims=True)
+    tops = tl.where(totals == 0, -float("inf"), tops)
+    top = _row_max(tops)
+    return top, _row_sum(totals * _exp_below(tops, top))
+
+
+@triton.jit
+def _gemskit_softmax_split(
+    y_ptr, board, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout,
+    parts: tl.tensor, steps: tl.tensor, patience: tl.tensor,
+    LOG: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr, SIDES: tl.constexpr,
+    INDEX: tl.constexpr,
+):  # fmt: skip
+    """y = exp(x - top) / total, or its LOG. One program takes one part of a bundle of rows."""
+    SUM: tl.constexpr = _sum_type(y_ptr.dtype, x_ptr.dtype)
+    bundle, mine = _divmod(tl.program_id(0).to(INDEX), parts)
+    board += bundle * parts * (2 * SIDES[0] * SIDES[2])
+    if PEEL:
+        edges, on_edge = _edges(bundle, sizes[1])
+        x_edges = _convert(tl.load(x_ptr + edges, on_edge, -float("inf")), SUM)
+
+    bits = tl.zeros((PARTS, SIDES[0], 2, SIDES[2]), board.dtype.element_ty)
+    part = mine.to(tl.int32)
+    while part < PARTS:  # once, unless a part is late
+        top = tl.full((1, SIDES[0], 1, SIDES[2]), -float("inf"), SUM)
+        total = tl.zeros_like(top)
+        for step in range(part * steps, part * steps + steps):
+            at, mask = _step(bundle, step, sizes, PEEL, SIDES)
+            x = _convert(_load(x_ptr, x_layout, at, mask, -float("inf"), _KEEP), SUM)
+            old_top, top = top, tl.maximum(top, _row_max(x))
+            total = total * _exp_below(old_top, top) + _row_sum(_exp_below(x, top))
+        _post(board, part, tl.where(_range(2, 2, 4) == 0, top, total), SIDES)
+        bits, part = _wait(board, parts, patience, PARTS, 2, SIDES)
+
+    top, total = _merge(bits.to(SUM, bitcast=True))
+    if PEEL:
+        body_top = tl.max(top)  # as scalars, or Triton would lay out the edges like the body
+        top = tl.maximum(body_top, tl.max(x_edges))
+        total = tl.sum(total) * _exp_below(body_top, top) + tl.sum(_exp_below(x_edges, top))
+        if mine == 0:
+            y_edges = _convert(_y(x_edges, top, total, y_ptr, LOG), y_ptr.dtype.element_ty)
+            tl.store(y_ptr + edges, y_edges, on_edge)
+    for back in range(steps):  # backwards: the last tile scanned is the likeliest to be in cache
+        at, mask = _step(bundle, mine * steps + steps - 1 - back, sizes, PEEL, SIDES)
+        x = _convert(_load(x_ptr, x_layout, at, mask, 0, _DROP), SUM)
+        _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG), _DROP)
+
+
+@triton.jit
+def _gemskit_softmax_backward_split(
+    dx_ptr, board, dy_ptr, y_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
+    y_layout: _Layout, parts: tl.tensor, steps: tl.tensor, patience: tl.tensor,
+    LOG: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr, SIDES: tl.constexpr,
+    INDEX: tl.constexpr,
+):  # fmt: skip
+    """dx = y * (dy - total), or LOG's formula. One program takes one part of a bundle of rows."""
+    SUM: tl.constexpr = _sum_type(dx_ptr.dtype, y_ptr.dtype)
+    bundle, mine = _divmod(tl.program_id(0).to(INDEX), parts)
+    board += bundle * parts * (SIDES[0] * SIDES[2])
+    if PEEL:
+        edges, on_edge = _edges(bundle, sizes[1])
+        dy_edges = _convert(tl.load(dy_ptr + edges, on_edge, 0), SUM)
+        y_edges = _convert(tl.load(y_ptr + edges, on_edge, 0), SUM)
+
+    bits = tl.zeros((PARTS, SIDES[0], 1, SIDES[2]), board.dtype.element_ty)
+    part = mine.to(tl.int32)
+    while part < PARTS:  # once, unless a part is late
+        total = tl.zeros((1, SIDES[0], 1, SIDES[2]), SUM)
+        for step in range(part * steps, part * steps + steps):
+            at, mask = _step(bundle, step, sizes, PEEL, SIDES)
+            terms = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _KEEP), SUM)
+            if not LOG:
+                terms *= _convert(_load(y_ptr, y_layout, at, mask, 0, _KEEP), SUM)
+            total += _row_sum(terms)
+        _post(board, part, total, SIDES)
+        bits, part = _wait(board, parts, patience, PARTS, 1, SIDES)
+
+    total = _row_sum(bits.to(SUM, bitcast=True))
+    if PEEL:
+        total = tl.sum(total) + tl.sum(dy_edges if LOG else dy_edges * y_edges)
+        if mine == 0:
+            dx_edges = _convert(_dx(dy_edges, y_edges, total, LOG), dx_ptr.dtype.element_ty)
+            tl.store(dx_ptr + edges, dx_edges, on_edge)
+    for back in range(steps):
+        at, mask = _step(bundle, mine * steps + steps - 1 - back, sizes, PEEL, SIDES)
+        dy = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _DROP), SUM)
+        y = _convert(_load(y_ptr, y_layout, at, mask, 0, _DROP), SUM)
+        _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG), _DROP)
+
+
+def _resident_tile(views: Sequence[_View]) -> _Tile | None:
+    """None if a bundle with long enough runs does not fit in one program."""
+    length, itemsize = views[0].sizes[1], views[1].itemsize
+    axis, vector = _fit(length), max(view.alignment for view in views)
+    capacity = _RESIDENT // 2 if any(view.itemsize == 8 for view in views) else _RESIDENT
+    if all(view.order[0] == 1 for view in views):
+        # Short rows want many light threads. Long ones want few, since warps meet at barriers.
+        per_thread = min(8 * vector, 32 // itemsize) if axis <= 256 else 16 if axis <= 2048 else 32
+        layers = 1 if vector * itemsize == 16 else 8 // vector
+    else:  # a thread shuffles once for each row that it holds, so it takes much of a few rows
+        per_thread = min(max(16, axis * vector // 2), 64)
+        layers = min(per_thread // vector, 16)
+    for run in (128, 64, 32)[
+        _transposed(*views) :
+    ]:  # a cache line if it fits, and at least 16 elements
+        outer, _, inner = _grow(
+            (1, axis, 1), min(128 * per_thread, capacity), *views, run=max(run, 16 * itemsize)
+        )
+        if outer * axis * inner <= capacity:
+            break
+    else:
+        return None
+    # Layers must leave enough of the axis for a warp to run along memory.
+    side = max(axis // layers, min(axis // 4, 16 // inner), 1)
+    if views[0].order[0] == 1 and _transposed(*views):
+        side = axis
+    layers = axis // side if views[0].small else _cdiv(length, side)
+    return _Tile((outer, side, inner), layers, _fit(outer * axis * inner // (32 * per_thread), 16))
+
+
+def _split_tile(views: Sequence[_View]) -> _Tile:
+    """16 to 64 KB of input, so that the running programs' parts stay in cache while they wait."""
+    run = 128 if not _transposed(*views) else 64 if views[1].alignment > 1 else 32
+    outer, _, inner = _grow((1, _fit(views[0].sizes[1]), 1), 1, *views, run=run)
+    element_bytes = sum(view.itemsize for view in views[1:])
+    elements = 4096 if len(views) == 3 and outer * inner == 1 else 8192
+    elements = min(elements, 2**16 // element_bytes)
+    warps = 4 if element_bytes == 2 and outer * inner == 1 else 8
+    return _Tile((outer, elements // (outer * inner), inner), warps=warps)
 
 
 def _multiprocessors() -> int:
@@ -178,602 +764,537 @@ def _multiprocessors() -> int:
     return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
 
 
-# ---- softmax and its backward --------------------------------------------------------------------
-# A row is resident in one program if it fits, and otherwise split among several. Both kernels play
-# both roles. Backward, `x` is softmax's result. Forward, `grad_walks` is None and `grad` is unread.
+def _plan_rows(resident: Any, split: Any, words: int, log: bool, **named: _View) -> _Launcher:
+    """Plan either direction, from its two kernels and their views, the result's first."""
+    # A vector across rows makes its thread repeat each row's work, so it is kept short.
+    views = [
+        v if v.order[0] == 1 else v._replace(alignment=min(v.alignment, 4)) for v in named.values()
+    ]
+    outer, length, inner = views[0].sizes
+    reach = max(view.reach for view in views)
 
-_RESIDENT = 16384  # elements that a program holds while a second still fits beside it
-_SPAN = 32768  # elements in one part of a split row: the most for which L2 keeps the running parts
-_FEW = 2**21  # elements up to which latency counts for more than traffic
-_PATIENCE = 64  # polls for each tile of a part, before a program scans a late part itself
-_LOG2_E = tl.constexpr(math.log2(math.e))
+    def bind(kernel: Any, parts: int, tile: _Tile, views: list[_View], **more: Any) -> _Launcher:
+        layouts = {f"{name}_layout": view.layout for name, view in zip(named, views, strict=True)}
+        programs = _programs((outer, inner), tile.sides[::2]) * parts
+        return _bind(kernel, programs, tile, reach, parts=parts, LOG=log, **layouts, **more)
 
+    sizes = _sizes(*views)
+    if tile := _resident_tile(views):
+        return bind(resident, 1, tile, views, sizes=sizes)
 
-@triton.jit
-def _exp(values, out):
-    """exp2 is quicker because it flushes to 0 below 1e-38, which a half result can afford."""
-    if out.dtype.element_ty.primitive_bitwidth == 16:
-        return tl.exp2(values * _LOG2_E)
-    else:
-        return tl.exp(values)
-
-
-@triton.jit
-def _softmax_resident(
-    out, grad, x, sizes, out_walks, grad_walks, x_walks,
-    OUTER: tl.constexpr, CHUNKS: tl.constexpr, AXIS: tl.constexpr, INNER: tl.constexpr,
-    INDEX: tl.constexpr,
-):  # fmt: skip
-    """One program holds OUTER x INNER whole rows in registers, each as CHUNKS runs of AXIS.
-
-    A tile's sides are powers of two, but the compiler drops the work on chunks past CHUNKS.
-    """
-    SUM: tl.constexpr = _sum_type(out.dtype, x.dtype)
-    outer, length, inner = _decode(sizes)
-    program, i = _block(tl.program_id(0).to(INDEX), inner, INNER)
-    o = (program * OUTER + tl.arange(0, OUTER))[None, :, None, None]
-    chunk = tl.arange(0, triton.next_power_of_2(CHUNKS))[:, None, None, None]
-    a, i = chunk * AXIS + tl.arange(0, AXIS).to(INDEX)[None, None, :, None], i[None, None, None, :]
-    mask = (o < outer) & (chunk < CHUNKS) & (a < length) & (i < inner)
-    if grad_walks is None:
-        values = _load(x, x_walks, (o, a, i), mask, -float("inf"), SUM)
-        values = _exp(values - tl.max(tl.max(values, 0, keep_dims=True), 2, keep_dims=True), out)
-        values = tl.where(chunk < CHUNKS, values, 0.0)
-        result = values * (1 / tl.sum(tl.sum(values, 0, keep_dims=True), 2, keep_dims=True))
-    else:
-        values = _load(x, x_walks, (o, a, i), mask, 0.0, SUM)
-        grads = _load(grad, grad_walks, (o, a, i), mask, 0.0, SUM)
-        dot = tl.sum(tl.sum(values * grads, 0, keep_dims=True), 2, keep_dims=True)
-        result = values * (grads - dot)
-    _store(_at(out, out_walks, (o, a, i)), result, mask)
+    tile = _split_tile(views)
+    slots, threads = words * tile.sides[0] * tile.sides[2], 32 * tile.warps
+    # A row's parts wait for each other, so all must be able to run at once. Each reads them all.
+    most_parts = max(1, min(_multiprocessors(), 16 * threads // slots))
+    steps = max(
+        _cdiv(length, tile.sides[1] * most_parts),
+        2 if slots > 16 and words == 2 and views[1].itemsize == 2 else 1,
+    )
+    parts = _cdiv(length, tile.sides[1] * steps)
+    peel = inner == 1 and all(
+        view.walks == views[0].walks and view.alignment * view.itemsize < 16 for view in views[1:]
+    )
+    if peel:
+        views = [_dense((1, outer * length, 1), view.itemsize) for view in views]
+    launch = bind(
+        split, parts, tile, views, sizes=sizes, steps=steps, patience=_PATIENCE * steps, PEEL=peel,
+        PARTS=max(_fit(parts), threads // slots),  # threads that shared a slot could disagree
+    )  # fmt: skip
+    board = (_programs((outer, inner), tile.sides[::2]) * parts * slots,)
+    word = torch.int64 if any(view.itemsize == 8 for view in views) else torch.int32
+    return lambda out, *inputs: launch(out, out.new_full(board, -1, dtype=word), *inputs)
 
 
-@triton.jit
-def _exp_below(values, top):
-    """exp(values - top), but 0 and not NaN where both are -inf."""
-    return tl.exp2((values - tl.where(top == -float("inf"), 0.0, top)) * _LOG2_E)
+def softmax(x: Tensor, dim: int, dtype: torch.dtype, log: bool = False) -> _Launcher:
+    x_view = _view(x, dim, dim + 1)
+    kernels = _gemskit_softmax_resident, _gemskit_softmax_split
+    return _plan_rows(*kernels, 2, log, y=_dense(x_view.sizes, dtype.itemsize), x=x_view)
 
 
-@triton.jit
-def _scan(grad, x, grad_walks, x_walks, at, mask, top, total):
-    """Fold a tile into each lane's maximum and sum of exponentials, or into its dot product."""
-    if grad_walks is None:
-        values = _load(x, x_walks, at, mask, -float("inf"), total.dtype, _KEEP)
-        peak = tl.maximum(top, tl.max(values, 0))
-        return peak, total * _exp_below(top, peak) + tl.sum(_exp_below(values, peak[None]), 0)
-    else:
-        values = _load(x, x_walks, at, mask, 0.0, total.dtype, _KEEP)
-        grads = _load(grad, grad_walks, at, mask, 0.0, total.dtype, _KEEP)
-        return top, total + tl.sum(values * grads, 0)
+def softmax_backward(
+    dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype, log: bool = False
+) -> _Launcher:
+    dy_view, y_view = _view(dy, dim, dim + 1), _view(y, dim, dim + 1)
+    kernels = _gemskit_softmax_backward_resident, _gemskit_softmax_backward_split
+    dx_view = _dense(y_view.sizes, dtype.itemsize)
+    return _plan_rows(*kernels, 1, log, dx=dx_view, dy=dy_view, y=y_view)
 
 
-@triton.jit
-def _merge(tops, totals, FORWARD: tl.constexpr):
-    """Combine the lanes of a part, or the parts of a row."""
-    top = tl.max(tops, 0, keep_dims=True)
-    if FORWARD:
-        totals *= _exp_below(tops, top)
-    return top, tl.sum(totals, 0, keep_dims=True)
-
-
-@triton.jit
-def _finish(out, grad, x, out_walks, grad_walks, x_walks, at, mask, top, total):
-    """Write a tile of the result, given its row's maximum and total."""
-    values = _load(x, x_walks, at, mask, 0.0, total.dtype, _DROP)
-    if grad_walks is None:
-        result = _exp(values - top[None], out) * (1 / total)[None]
-    else:
-        grads = _load(grad, grad_walks, at, mask, 0.0, total.dtype, _DROP)
-        result = values * (grads - total[None])
-    _store(_at(out, out_walks, at), result, mask, _DROP)
-
-
-@triton.jit
-def _post(slots, values):
-    bits = values.to(slots.dtype.element_ty, bitcast=True)
-    tl.store(slots, tl.where(bits == -1, -2, bits))  # -1 marks an empty slot; both are NaN
-
-
-@triton.jit
-def _softmax_split(
-    out, board, grad, x, sizes, out_walks, grad_walks, x_walks,
-    CHUNKS: tl.constexpr, AXIS: tl.constexpr, INNER: tl.constexpr, PARTS: tl.constexpr,
-    PEEL: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
-    """One program scans a part of INNER long rows, posts its totals on a board, waits for the
-    other parts' totals, and writes its part, which by then it reads from cache.
-
-    It cannot hang: a program that has waited too long scans the late parts itself, to the same
-    bits. That is also what happens in the interpreter, whose programs run one at a time.
-    """
-    SUM: tl.constexpr = _sum_type(out.dtype, x.dtype)
-    FORWARD: tl.constexpr = grad_walks is None
-    SLOT: tl.constexpr = 2 * INNER if FORWARD else INNER
-    length, inner, span, parts, patience = _decode(sizes)
-    program = tl.program_id(0).to(INDEX)
-    group, mine = program // parts, program % parts
-    o, i = _block(group, inner, INNER)
-    tile = tl.arange(0, CHUNKS)[:, None, None] * AXIS + tl.arange(0, AXIS).to(INDEX)[None, :, None]
-    i, every_part = i[None, None, :], tl.arange(0, PARTS)[:, None]
-    board += group * parts * SLOT + tl.arange(0, INNER)[None, :]
-    if PEEL:  # `o` becomes the offset of the row's aligned body, with up to 7 elements either side
-        origin = o * length
-        o = (origin + 7) >> 3 << 3
-        head, end = origin - o, origin + length - o
-        length = end >> 3 << 3
-
-    totals = tl.zeros((PARTS, INNER), board.dtype.element_ty)
-    tops = totals
-    part, polls = mine, 0
-    while part < parts:
-        if polls == 0 or polls > patience:
-            top, total = tl.full((AXIS, INNER), -float("inf"), SUM), tl.zeros((AXIS, INNER), SUM)
-            stop = tl.minimum(part * span + span, length)
-            for start in range(part * span, stop, CHUNKS * AXIS):
-                at, mask = (o, start + tile, i), (start + tile < stop) & (i < inner)
-                top, total = _scan(grad, x, grad_walks, x_walks, at, mask, top, total)
-            top, total = _merge(top, total, FORWARD)
-            _post(board + part * SLOT, total)
-            if FORWARD:
-                _post(board + part * SLOT + INNER, top)
-            tl.debug_barrier()
-        polls += 1
-        totals = tl.load(board + every_part * SLOT, every_part < parts, 0, volatile=True)
-        late = totals == -1
-        if FORWARD:
-            tops = tl.load(board + every_part * SLOT + INNER, every_part < parts, 0, volatile=True)
-            late |= tops == -1
-        part = tl.min(tl.where(late, every_part, PARTS)).to(INDEX)
-
-    top = tl.where(every_part < parts, tops.to(SUM, bitcast=True), -float("inf"))
-    total = totals.to(SUM, bitcast=True)
-    if PEEL:
-        edge = head + every_part[None]
-        edge = tl.where(edge < 0, edge, edge + length)
-        top, total = _scan(grad, x, grad_walks, x_walks, (o, edge), edge < end, top, total)
-    top, total = _merge(top, total, FORWARD)
-    if PEEL:
-        if mine == 0:
-            _finish(out, grad, x, out_walks, grad_walks, x_walks, (o, edge), edge < end, top, total)
-    stop, steps = tl.minimum(mine * span + span, length), tl.cdiv(span, CHUNKS * AXIS)
-    for step in range(steps):  # backwards: the last tile scanned is the likeliest to be in cache
-        a = mine * span + (steps - 1 - step) * (CHUNKS * AXIS) + tile
-        mask = (a < stop) & (i < inner)
-        _finish(out, grad, x, out_walks, grad_walks, x_walks, (o, a, i), mask, top, total)
-
-
-@triton.jit
-def _softmax_twice(
-    out, board, x, sizes, walks,
-    AXIS: tl.constexpr, PARTS: tl.constexpr, WRITE: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
-    """For a few long rows, as in sampling, two launches are quicker than a wait. In the first, one
-    program posts the totals of AXIS elements; in the second it merges its row's and writes them."""
-    length, parts = _decode(sizes)
-    program = tl.program_id(0).to(INDEX)
-    o, a = _block(program, length, AXIS)
-    values = _load(x, walks, (o, a), a < length, -float("inf"), board.dtype.element_ty)
-    if WRITE:
-        part = tl.arange(0, PARTS)
-        tops = tl.load(board + 2 * (o * parts + part), part < parts, -float("inf"))
-        totals = tl.load(board + 2 * (o * parts + part) + 1, part < parts, 0.0)
-        top, total = _merge(tops, totals, True)
-        _store(out + o * length + a, _exp(values - top, out) * (1 / total), a < length)
-    else:
-        top = tl.max(values)
-        tl.store(board + 2 * program, top)
-        tl.store(board + 2 * program + 1, tl.sum(_exp_below(values, top)))
-
-
-def _resident_tile(length: int, inner: int, itemsize: int, along_axis: bool) -> tuple | None:
-    """(OUTER, CHUNKS, AXIS, INNER, warps), or None if rows are too long."""
-    axis, limit = _fit(length), _RESIDENT
-    eighth = max(axis // 8, 1)
-    padded = _cdiv(length, eighth) * eighth  # coarsely, since each count of chunks is a compile
-    scalar = along_axis and _ragged(length)
-    if inner > 1:
-        width, per_warp = max(32, 2048 // axis), 1024  # 32 wide fills a cache line with float32
-        lanes = min(axis, 16 if axis <= 32 else 32) if scalar else axis
-        if itemsize == 2 and not along_axis:  # so few bytes that work on padding is the limit
-            lanes, per_warp = eighth, 2048  # each thread takes 16 bytes of every chunk
-            width = max(width, 64) if axis <= 256 and inner % 8 == 0 else width
-        width = _fit(inner, width)
-        size = max(axis * width, per_warp)
-        tile = size // (axis * width), _cdiv(padded, lanes), lanes, width, size // per_warp
-        return tile if axis * width <= limit else None
-
-    if scalar:  # padding costs such loads as much as data, and splitting can peel
-        limit //= 8 if itemsize == 2 else 2
-    if 4 * length >= 3 * axis and itemsize < 8:  # a nearly full tile still beats splitting
-        limit *= 2
-    if axis > limit:
-        return None
-    # Each doubling of a row's lanes costs two shuffles, but under 4 lanes stores are too scattered.
-    if scalar and 4 * itemsize < length <= 512:
-        lanes = _fit(length // 3 + 1, 16 if 64 < length < 96 else 32)  # 5 x 16 beats 3 x 32
-        warps = 2 if axis <= 128 else 4
-        return 512 * warps // axis, _cdiv(padded, lanes), lanes, 1, warps
-    size = max(axis, 2048 if scalar else 4096 // itemsize)  # smaller programs are launch-bound
-    return size // axis, 1, axis, 1, max(4, min(axis // 1024, 16))
-
-
-def _split_tile(sizes: tuple[int, ...], itemsize: int, along_axis: bool, backward: bool) -> tuple:
-    """(CHUNKS, AXIS, INNER, warps, span)"""
-    outer, length, inner = sizes
-    width, slots = _fit(inner, 32), 2048  # each thread holds its share of the board's slots
-    if length > _RESIDENT and not along_axis:  # too long for L2: wide runs, yet enough groups
-        width, slots = _fit(min(inner, math.isqrt(32 * inner)), 256), 8192
-    # Smaller parts where there is too little work to give each multiprocessor two large ones.
-    size = max(outer * length * inner // (2 * _multiprocessors()), _SPAN // 8)
-    size = min(size, _SPAN // 2 if inner > 1 else _SPAN)
-    # A row's parts wait for each other, so all must be able to run at once.
-    parts = min(_cdiv(length * width, size), _multiprocessors(), slots // width)
-    span = _cdiv(length, 64 * parts) * 64  # parts begin on a cache line
-    tile = max(1024, _fit(span * width // 3, _SPAN // 2))  # two or three steps to a part
-    crowded = itemsize == 8 or (backward and (inner > 1 or length % 8))  # for registers
-    warps = tile // (1024 if tile <= 4096 or crowded else 2048)
-    lanes = max(1, 512 * warps // itemsize // width)  # 16 bytes for each thread
-    return tile // (lanes * width), lanes, width, warps, span
-
-
-def _softmax(grad: _View | None, y: _View) -> _Launcher:
-    sizes = outer, length, inner = y.sizes
-    dense = _dense(*sizes)
-    walks: tuple = (dense, grad and grad.walks, y.walks)  # of out, grad and y
-    reach = max((grad or y).reach, y.reach)
-    if inner == 1 and (_transposed(y) or _transposed(grad or y)):
-        sizes = outer, length, inner = _flip(sizes)
-        walks = tuple(walk and _flip(walk) for walk in walks)
-    along_axis = any(walk and walk[1] == (1,) for walk in walks)
-    if resident := _resident_tile(length, inner, y.itemsize, along_axis):
-        *tile, warps = resident
-        programs = _programs((outer, inner), (tile[0], tile[3]))
-        return _launcher(_softmax_resident, programs, warps, reach, (sizes, *walks), tile)
-
-    # Dense rows of odd length vectorise once their unaligned ends are peeled off.
-    if peel := length % 8 != 0 and inner == 1 and set(walks) <= {dense, None}:
-        walks = tuple(walk and ((1,), (1,), (0,)) for walk in walks)
-    chunks, axis, width, warps, span = _split_tile(sizes, y.itemsize, along_axis, bool(grad))
-    groups = outer * _cdiv(inner, width)
-    parts = _cdiv(length, span)
-    # No two threads poll the same slot, or they could disagree on which part is late.
-    polled = max(_fit(parts), 32 * warps // width)
-    args = ((length, inner, span, parts, _PATIENCE * _cdiv(span, chunks * axis)), *walks)
-    tile = [chunks, axis, width, polled, peel]
-    launch = _launcher(_softmax_split, groups * parts, warps, reach, args, tile)
-    words = groups * parts * width * (1 if grad else 2)
-
-    def split(out: Tensor, grad: Tensor, y: Tensor) -> None:
-        word = torch.int64 if torch.float64 in (out.dtype, y.dtype) else torch.int32
-        launch(out, out.new_full((words,), -1, dtype=word), grad, y)
-
-    return split
-
-
-def softmax(x: _View) -> _Launcher:
-    outer, length, inner = x.sizes
-    axis, most_parts = 2048, 256
-    few_long_rows = _RESIDENT < length <= axis * most_parts and outer * length <= _FEW
-    if inner > 1 or _transposed(x) or not few_long_rows:
-        launch = _softmax(None, x)
-        return lambda out, x: launch(out, x, x)
-
-    parts = _cdiv(length, axis)
-    args = (_softmax_twice, outer * parts, 4, x.reach, ((length, parts), x.walks))
-    post, write = (_launcher(*args, (axis, most_parts, writes)) for writes in (False, True))
-
-    def twice(out: Tensor, x: Tensor) -> None:
-        board = out.new_empty(2 * outer * parts, dtype=torch.promote_types(out.dtype, torch.float))
-        post(board, board, x)
-        write(out, board, x)
-
-    return twice
-
-
-def softmax_backward(grad: _View, y: _View) -> _Launcher:
-    return _softmax(grad, y)
-
+log_softmax = functools.partial(softmax, log=True)
+log_softmax_backward = functools.partial(softmax_backward, log=True)
 
 # ---- addmv ---------------------------------------------------------------------------------------
+#
+# mat is (rows, cols), and a program walks a block of rows along the columns, a tile at a step.
+#
+# Rows of odd length begin at unaligned addresses, but rows 8 apart are misaligned alike. So with
+# PEEL a block is every eighth row. Each has the same head of up to 7 elements, then an aligned body
+# that is loaded as vectors, then a tail. For rows of 19 at an aligned address:
+#
+#     rows 0, 8, 16 ...     head 0    body 16    tail 3
+#     rows 1, 9, 17 ...     head 5    body 8     tail 6
 
 
 @triton.jit
-def _addmv(
-    out, bias, mat, vec, sizes, beta: tl.float64, alpha: tl.float64, bias_walks, mat_walks,
-    vec_walks, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
+def _dots(
+    mat_ptr, vec_ptr, mat_layout: _Layout, vec_stride: tl.tensor, row: tl.tensor, sizes: tl.tuple,
+    first: tl.tensor, steps: tl.tensor, SIDES: tl.constexpr, LAYERS: tl.constexpr,
 ):  # fmt: skip
-    """One program sums a span of columns for ROWS rows. An input without walks is not read."""
-    SUM: tl.constexpr = _sum_type(mat.dtype)
-    CACHE: tl.constexpr = _DROP if COLS >= 32 else _NORMAL  # narrow steps share cache lines
-    rows, cols, span = _decode(sizes)
-    part, row = _block(tl.program_id(0).to(INDEX), rows, ROWS)
-    total = tl.zeros((ROWS, COLS), SUM)
-    for start in range(part * span, tl.minimum(part * span + span, cols), COLS):
-        col = start + tl.arange(0, COLS).to(INDEX)[None, :]
-        mask = (row[:, None] < rows) & (col < cols)
-        terms = _load(mat, mat_walks, (row[:, None], col), mask, 0.0, SUM, CACHE)
-        if vec_walks is not None:
-            terms *= _load(vec, vec_walks, (col,), col < cols, 0.0, SUM, _KEEP)
-        total += terms
-    result = tl.sum(total, 1) * tl.full((), alpha, SUM)
-    if bias_walks is not None:
-        result += _load(bias, bias_walks, (row,), row < rows, 0.0, SUM) * tl.full((), beta, SUM)
-    tl.store(out + part * rows + row, result, row < rows)
+    """sum(mat[row, col] * vec[col]) over `steps` tiles from tile number `first` on."""
+    SUM: tl.constexpr = _sum_type(vec_ptr.dtype)
+    rows, cols = sizes
+    dots = tl.zeros((1, SIDES[0], SIDES[1]), SUM)
+    for step in range(first, first + steps):
+        col = (step * LAYERS + _range(LAYERS, 0, 2)) * SIDES[1] + _range(SIDES[1], 1, 2)
+        mask = (row < rows) & (col < cols)[:, None, :]
+        mat = _load(mat_ptr, mat_layout, (row, col[:, None, :]), mask, 0, _DROP)
+        vec = tl.load(vec_ptr + col * vec_stride, col < cols, 0, eviction_policy=_KEEP)
+        dots += tl.sum(mat.to(SUM) * vec.to(SUM)[:, None, :], 0, keep_dims=True)
+    return tl.sum(dots, 2, keep_dims=True)
 
 
-def _addmv_tile(mat: _View) -> tuple[int, ...]:
-    """(ROWS, COLS, warps, parts)"""
-    (rows, cols), warps = mat.sizes, 4
-    # Each thread sums rows of its own, if those fill the GPU or cannot be loaded as vectors.
-    if _transposed(mat) and (rows >= 2**17 or rows % 8):
-        height = _fit(rows, 512 if rows % 8 else 1024)
-        width = _fit(cols, 2048 // height)
-    elif _transposed(mat):  # 256 bytes of each column
-        height = _fit(rows, 256 // mat.itemsize)
-        width = _fit(cols, 4096 // height if height * mat.itemsize < 256 else 128 // mat.itemsize)
-    elif cols >= 2048 and cols % 8 == 0:  # small programs finish closest together
-        alone = mat.itemsize == 2 and cols >= 8192 and rows >= 2048  # else two rows share the costs
-        height, width, warps = 1 if alone else _fit(rows, 2), 1024, 4 if mat.itemsize == 2 else 8
-    else:  # narrow enough that a row's ragged last step wastes little
-        width = _fit(cols if cols == _fit(cols) else cols * mat.itemsize // 8, 512)
-        height = _fit(rows, min(1024, (4096 if width >= min(cols, 64) else 2048) // width))
-    # Enough programs to fill the GPU, while their sums stay under 2% of the matrix.
-    parts = max(512, 2**21 // (height * width)) // _cdiv(rows, height)
-    return height, width, warps, max(1, min(parts, cols // max(8 * width, 128)))
+@triton.jit
+def _block_dots(
+    mat_ptr, vec_ptr, mat_layout: _Layout, vec_stride: tl.tensor, block: tl.tensor,
+    sizes: tl.tuple, first: tl.tensor, steps: tl.tensor,
+    PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
+):  # fmt: skip
+    """A block's rows and their _dots. A peeled row's head and tail count with its first tile."""
+    if PEEL:
+        rows, cols = sizes
+        stride, address = mat_layout.walks[0][0], mat_ptr.to(tl.int64)
+        row = (block // 8 * SIDES[0] + _range(SIDES[0], 1, 3)) * 8 + block % 8
+        # Count elements from the last aligned address, since mat itself may begin anywhere.
+        origin = tl.multiple_of((address >> 4 << 4).to(mat_ptr.dtype), 16)
+        lead = (address % 16 * 8 // mat_ptr.dtype.element_ty.primitive_bitwidth).to(tl.int32)
+        head = -(lead + block % 8 * stride) & 7
+        body = (cols - head) >> 3 << 3
+
+        col = _range(16, 2, 3)
+        col = tl.where(col < head, col, col + body)
+        mask = col < tl.where(first == 0, cols, 0)
+        mat = _load(mat_ptr, mat_layout, (row, col), (row < rows) & mask)
+        vec = tl.load(vec_ptr + col * vec_stride, mask, 0)
+
+        body_ptr = origin + ((lead + row * stride + 7) >> 3 << 3)
+        dots = _dots(
+            body_ptr, vec_ptr + head * vec_stride, _Layout(((0,), (1,)), mat_layout.to_lanes, mat_layout.from_lanes), vec_stride, row, (rows, body),
+            first, steps, SIDES, LAYERS,
+        )  # fmt: skip
+        dots += tl.sum(mat.to(dots.dtype) * vec.to(dots.dtype), 2, keep_dims=True)
+    else:
+        row = block * SIDES[0] + _range(SIDES[0], 1, 3)
+        dots = _dots(
+            mat_ptr, vec_ptr, mat_layout, vec_stride, row, sizes, first, steps, SIDES, LAYERS
+        )
+    return row, dots
 
 
-def addmv(bias: _View, mat: _View, vec: _View, beta: float, alpha: float) -> _Launcher:
+@triton.jit
+def _finish(
+    y_ptr, bias_ptr, bias_stride: tl.tensor, row: tl.tensor, rows: tl.tensor, dots: tl.tensor,
+    beta: tl.tensor, alpha: tl.tensor, BIAS: tl.constexpr,
+):  # fmt: skip
+    y = tl.full((), alpha, dots.dtype) * dots
+    if BIAS:
+        bias = tl.load(bias_ptr + row * bias_stride, row < rows).to(dots.dtype)
+        y += tl.full((), beta, dots.dtype) * bias
+    tl.store(y_ptr + row, y, row < rows)
+
+
+@triton.jit
+def _gemskit_addmv(
+    y_ptr, bias_ptr, mat_ptr, vec_ptr, sizes: tl.tuple, bias_stride: tl.tensor,
+    mat_layout: _Layout, vec_stride: tl.tensor, steps: tl.tensor, beta: tl.tensor, alpha: tl.tensor,
+    BIAS: tl.constexpr, PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
+    INDEX: tl.constexpr,
+):  # fmt: skip
+    """y = beta * bias + alpha * (mat @ vec). One program takes a block of whole rows.
+
+    Without BIAS, beta is 0 and bias is not read.
+    """
+    block = tl.program_id(0).to(INDEX)
+    row, dots = _block_dots(
+        mat_ptr, vec_ptr, mat_layout, vec_stride, block, sizes, block * 0, steps,
+        PEEL, SIDES, LAYERS,
+    )  # fmt: skip
+    _finish(y_ptr, bias_ptr, bias_stride, row, sizes[0], dots, beta, alpha, BIAS)
+
+
+@triton.jit
+def _gemskit_addmv_parts(
+    sums_ptr, mat_ptr, vec_ptr, sizes: tl.tuple, mat_layout: _Layout, vec_stride: tl.tensor,
+    blocks: tl.tensor, steps: tl.tensor,
+    PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """sums[part] = mat[:, part] @ vec[part], where a part is `steps` tiles of the columns.
+
+    For too few rows to fill the GPU. One program takes one part of one of the `blocks` of rows.
+    """
+    part, block = _divmod(tl.program_id(0).to(INDEX), blocks)
+    row, dots = _block_dots(
+        mat_ptr, vec_ptr, mat_layout, vec_stride, block, sizes, part * steps, steps,
+        PEEL, SIDES, LAYERS,
+    )  # fmt: skip
+    tl.store(sums_ptr + part * sizes[0] + row, dots, row < sizes[0])
+
+
+@triton.jit
+def _gemskit_addmv_total(
+    y_ptr, bias_ptr, sums_ptr, rows: tl.tensor, parts: tl.tensor, bias_stride: tl.tensor,
+    beta: tl.tensor, alpha: tl.tensor, BIAS: tl.constexpr, SIDES: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """y = beta * bias + alpha * sum(sums). One program adds all the parts of a few rows.
+
+    Atomic adds would save this launch, but their order, and so the last bits, would vary.
+    """
+    row = tl.program_id(0).to(INDEX) * SIDES[0] + _range(SIDES[0], 0, 2)
+    part = _range(SIDES[1], 1, 2).to(INDEX)
+    sums = tl.load(sums_ptr + part * rows + row, (row < rows) & (part < parts), 0)
+    dots = tl.sum(sums, 1, keep_dims=True)
+    _finish(y_ptr, bias_ptr, bias_stride, row, rows, dots, beta, alpha, BIAS)
+
+
+def _addmv_tile(mat: _View, peel: bool) -> _Tile:
     rows, cols = mat.sizes
-    height, width, warps, parts = _addmv_tile(mat)
-    span = width * _cdiv(cols, width * parts)
-    parts, reach = _cdiv(cols, span), max(bias.reach, mat.reach, vec.reach)
-    bias_walks = bias.walks if beta else None
-    scaling = (beta, alpha, bias_walks) if parts == 1 else (0.0, 1.0, None)
-    args = ((rows, cols, span), *scaling, mat.walks, vec.walks)
-    first = _launcher(_addmv, _cdiv(rows, height) * parts, warps, reach, args, (height, width))
+    vectors = peel or mat.alignment > 2
+    per_thread = 32 if vectors else 16  # without vectors, each element takes a register of its own
+    if mat.order[0] == 0:  # stored by columns: a cache line of each, or rows for every thread
+        warps = 8 if vectors else 4
+        elements = 32 * warps * per_thread
+        height = _fit(rows, max(128 // mat.itemsize if vectors else 512, elements // _fit(cols)))
+        width = _fit(cols, elements // height)
+    else:
+        warps, elements = 4, 128 * per_thread
+        width = min(_fit(cols) if mat.small else _side(cols, 128 if vectors else 32), 1024)
+        height = elements // width  # rows share the loads of vec
+        if width == 1024 and rows >= 512:  # but fewer of them may fill the GPU without parts
+            height = _fit(rows // 1024, height)
+        width = _fit(cols, elements // height)
+    layers = min(2 if vectors and width < 256 and mat.order[0] == 1 else 4, width)
+    return _Tile((height, width // layers), layers, warps)
+
+
+def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> _Launcher:
+    view = _view(mat, 1)
+    rows, cols = view.sizes
+    peel = cols >= 1024 and mat.stride(1) == 1 and view.alignment * view.itemsize < 8
+    tile = _addmv_tile(view, peel)
+    height, width = tile.sides[0], tile.sides[1] * tile.layers
+    blocks = 8 * _cdiv(rows, 8 * height) if peel else _cdiv(rows, height)
+    # With too few warps to fill the GPU, cut the columns too, while sums stays under 2% of mat.
+    running = blocks * tile.warps
+    parts = 1 if running >= 2048 else min(_cdiv(4096, running), cols // max(2 * width, 128))
+    steps = _cdiv(cols, width * max(parts, 1))
+    parts = _cdiv(cols, width * steps)
+
+    bias_stride, vec_stride = bias.stride(0) * (rows > 1), vec.stride(0) * (cols > 1)
+    reach = max(view.reach, rows * bias_stride, cols * vec_stride)
+    scaling = {"bias_stride": bias_stride, "beta": beta, "alpha": alpha, "BIAS": beta != 0}
+    product = {"sizes": _sizes(view), "mat_layout": view.layout, "steps": steps, "PEEL": peel}
+    product["vec_stride"] = _ONE if vec_stride == 1 else vec_stride
     if parts == 1:
-        return first
+        return _bind(_gemskit_addmv, blocks, tile, reach, **product, **scaling)
 
-    # Too few rows to fill the GPU: sum parts of the columns, then those sums, in a fixed order.
-    args = ((rows, parts, parts), beta, alpha, bias_walks, ((1,), (rows,)), None)
-    tile = (_fit(rows, 16), _fit(parts, 4096 // _fit(rows, 16)))
-    second = _launcher(_addmv, _cdiv(rows, tile[0]), 4, reach, args, tile)
+    sum_parts = _bind(_gemskit_addmv_parts, blocks * parts, tile, reach, blocks=blocks, **product)
+    tile = _Tile((1024 // _fit(max(parts, 32)), _fit(max(parts, 32))))
+    programs = _cdiv(rows, tile.sides[0])
+    total = _bind(_gemskit_addmv_total, programs, tile, reach, rows=rows, parts=parts, **scaling)
 
-    def split(out: Tensor, bias: Tensor, mat: Tensor, vec: Tensor) -> None:
-        sums = out.new_empty(parts * rows, dtype=torch.promote_types(out.dtype, torch.float32))
-        first(sums, bias, mat, vec)
-        second(out, bias, sums, vec)
+    def launch(y: Tensor, bias: Tensor, mat: Tensor, vec: Tensor) -> None:
+        sums = y.new_empty(parts * rows, dtype=torch.promote_types(y.dtype, torch.float32))
+        sum_parts(sums, mat, vec)
+        total(y, bias, sums)
 
-    return split
+    return launch
 
 
-# ---- upsample_nearest1d and its backward ---------------------------------------------------------
+# ---- upsample_nearest1d --------------------------------------------------------------------------
+#
+# x is (rows, inputs) and y is (rows, outputs). Output o reads input int(float32(o) * ratio), or
+# the last one. The outputs that read one input are its readers. For 3 inputs and a ratio of 3/8:
+#
+#     o    0 1 2 | 3 4 5 | 6 7
+#     i      0   |   1   |  2
 
 
 @triton.jit
-def _source(o, ratio):
+def _source(o: tl.tensor, ratio: tl.tensor):
     """The input that output o reads, before it is clamped to the row."""
-    return (o.to(tl.float32) * ratio).to(o.dtype)
+    return (o.to(tl.float32) * tl.full((), ratio, tl.float32)).to(o.dtype)
 
 
 @triton.jit
-def _upsample(
-    out, x, sizes, ratio, walks, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr
-):
-    """One program writes COLS outputs of ROWS rows, which share the index arithmetic. With one
-    row, its outputs run on into the next rows, so that its stores stay aligned."""
-    rows, inputs, outputs, elements = _decode(sizes)
-    program = tl.program_id(0).to(INDEX)
-    if ROWS == 1:
-        flat = (program * COLS + tl.arange(0, COLS))[None, :]
-        row, o, mask = flat // outputs, flat % outputs, flat < elements
-    else:
-        program, o = _block(program, outputs, COLS)
-        row, o = (program * ROWS + tl.arange(0, ROWS))[:, None], o[None, :]
-        flat, mask = row * outputs + o, (row < rows) & (o < outputs)
+def _gemskit_upsample_nearest1d(
+    y_ptr, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout, inputs: tl.tensor,
+    ratio: tl.tensor, SIDES: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """y[row, o] = x[row, source(o)]. One program writes a box of y."""
+    at, mask = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
+    row, o = at
     i = tl.minimum(_source(o, ratio), inputs - 1)
-    if ROWS == 1 and program < elements // COLS:  # unmasked, any size is stored as vectors
-        tl.store(out + flat, _load(x, walks, (row, i), tl.full((1, 1), True, tl.int1), 0))
-    else:
-        _store(out + flat, _load(x, walks, (row, i), mask, 0), mask)
+    _store(y_ptr, y_layout, at, mask, _load(x_ptr, x_layout, (row, i), mask))
 
 
-def _channels(view: _View) -> int:
-    """Rows for a tile of a channels-last view: those that are neighbours in memory."""
-    walk = view.walks[0]
-    return _fit(walk[1] if len(walk) > 1 else view.sizes[0], 64)
-
-
-def _upsample_tile(x: _View, outputs: int, ratio: float) -> tuple[int, ...]:
-    """(ROWS, COLS, warps)"""
-    if _transposed(x):  # channels-last: a transpose, with whole cache lines on both sides
-        cols = _fit(outputs, min(2048, 2**15 // x.itemsize // _channels(x)))
-        height = max(_channels(x), 2048 // cols)
-        return height, cols, _fit(height * cols // 2048, 8)
-    if ratio > 1.5:  # a thread's loads lie far apart, so it gets few
-        cols = _fit(outputs, 512 if ratio > 4 else 1024)
-        return max(2, 512 // cols), cols, 8 if ratio > 4 and cols == 512 else 4
-    if ratio < 0.75 and outputs % 8 == 0 and x.sizes[0] > 1:  # few reads: arithmetic is the limit
-        size = 4096 if x.itemsize <= 2 else 1024
-        cols = _fit(outputs, size // 2)
-        return size // cols, cols, 4
-    return 1, 1024, 4
-
-
-def upsample_nearest1d(x: _View, outputs: int, ratio: float) -> _Launcher:
-    rows, _ = x.sizes
-    *tile, warps = _upsample_tile(x, outputs, ratio)
-    programs = _programs((1, rows * outputs) if tile[0] == 1 else (rows, outputs), tile)
-    reach = max(x.reach, (outputs + tile[1]) * ratio)
-    args = ((*x.sizes, outputs, rows * outputs), ratio, x.walks)
-    return _launcher(_upsample, programs, warps, reach, args, tile)
+def upsample_nearest1d(x: Tensor, outputs: int, ratio: float) -> _Launcher:
+    x_view = _view(x, 2)
+    rows, inputs = x_view.sizes
+    y_view = _dense((rows, outputs), x.itemsize)
+    x_view = x_view._replace(alignment=_alignment(0, x_view))  # along a row, loads are a gather
+    tile = _copy_tile(y_view, x_view)
+    return _bind(
+        _gemskit_upsample_nearest1d, _programs(y_view.sizes, tile.sides), tile,
+        reach=max(x_view.reach, y_view.reach, (outputs + tile.sides[1]) * ratio),
+        sizes=_sizes(y_view, x_view), y_layout=y_view.layout, x_layout=x_view.layout,
+        inputs=inputs, ratio=ratio,
+    )  # fmt: skip
 
 
 @triton.jit
-def _first_reader(i, ratio, STEPS: tl.constexpr):
-    """The first output whose source is at least i: a quotient, then bisection on _source itself,
-    so that the backward is the forward's exact transpose however float32 rounds."""
-    o = tl.maximum((i.to(tl.float32) / ratio).to(i.dtype) - (2 ** (STEPS - 1) - 2), 0)
-    for bit in tl.static_range(STEPS - 1, -1, -1):
+def _first_reader(i: tl.tensor, ratio: tl.tensor, BITS: tl.constexpr):
+    """The first output whose source is at least i. It is near i / ratio, and bisecting its last
+    BITS on _source itself makes this the forward's exact transpose, however float32 rounds."""
+    near = (i.to(tl.float32) / tl.full((), ratio, tl.float32)).to(i.dtype)
+    o = tl.maximum(near - (2 ** (BITS - 1) - 2), 0)
+    for bit in tl.static_range(BITS - 1, -1, -1):
         o += tl.where(_source(o + (2**bit - 1), ratio) < i, 2**bit, 0)
     return o
 
 
 @triton.jit
-def _upsample_backward(
-    out, grad, sizes, ratio, walks,
-    ROWS: tl.constexpr, COLS: tl.constexpr, TAPS: tl.constexpr, EXACT: tl.constexpr,
-    STEPS: tl.constexpr, INDEX: tl.constexpr,
+def _gemskit_upsample_nearest1d_backward(
+    dx_ptr, dy_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout, outputs: tl.tensor,
+    ratio: tl.tensor,
+    BITS: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """One program sums, for COLS inputs of ROWS rows, the run of outputs that read each, TAPS at a
-    time. If every run is EXACTly TAPS long, one vector load covers them."""
-    SUM: tl.constexpr = _sum_type(out.dtype)
-    rows, outputs, inputs = _decode(sizes)
-    program, i = _block(tl.program_id(0).to(INDEX), inputs, COLS)
-    row, i = (program * ROWS + tl.arange(0, ROWS))[:, None], i[None, :]
-    if EXACT:
-        o = _block(tl.program_id(0).to(INDEX), outputs, COLS * TAPS)[1][None, :]
-        total = _load(grad, walks, (row, o), (row < rows) & (o < outputs), 0.0, SUM)
-        total = total.reshape(ROWS, COLS, TAPS)
-    else:
-        first = tl.where(i < inputs, _first_reader(i, ratio, STEPS), outputs)
-        stop = tl.where(i + 1 < inputs, _first_reader(i + 1, ratio, STEPS), outputs)
-        stop = tl.minimum(stop, outputs)
-        total = tl.zeros((ROWS, COLS, TAPS), SUM)
-        for tap in range(0, tl.max(stop - first), TAPS):
-            o = first[:, :, None] + tap + tl.arange(0, TAPS)[None, None, :]
-            mask = (row < rows)[:, :, None] & (o < stop[:, :, None])
-            total += _load(grad, walks, (row[:, :, None], o), mask, 0.0, SUM)
-    _store(out + row * inputs + i, tl.sum(total, 2), (row < rows) & (i < inputs))
+    """dx[row, i] = sum(dy[row, first(i) : first(i + 1)]). One program writes a box of dx.
 
-
-def _upsample_backward_tile(grad: _View, inputs: int, ratio: float) -> tuple[int, ...]:
-    """(ROWS, COLS, TAPS, EXACT, warps)"""
-    rows, outputs = grad.sizes
-    run = outputs // inputs
-    exact = run in (1, 2, 4, 8, 16, 32) and ratio * run == 1 and outputs == inputs * run <= 2**24
-    if exact:  # float32 counts exactly up to 2^24
-        taps, size = run, 2048
-    else:  # a lane for each 12 bytes of a run, or a warp's load would touch too many cache lines
-        taps, size = _fit(run * grad.itemsize // 12, 16 if run < 200 else 64), 512
-        size *= 1 if run >= 4 else 2 if run else 4  # more rows share the search for each run
-    cols = _fit(
-        inputs, size // taps // (_channels(grad) if _transposed(grad) else _fit(rows, size // 128))
-    )
-    return size // (cols * taps), cols, taps, exact, 4
-
-
-def upsample_nearest1d_backward(grad: _View, inputs: int, ratio: float) -> _Launcher:
-    rows, outputs = grad.sizes
-    *tile, warps = _upsample_backward_tile(grad, inputs, ratio)
-    steps = (2 * (outputs >> 21) + 2).bit_length()  # the quotient is off by under 2^-21 of itself
-    reach = max(grad.reach, rows * inputs, (inputs + tile[1]) / ratio, inputs + 2**steps * ratio)
-    args, programs = ((*grad.sizes, inputs), ratio, grad.walks), _programs((rows, inputs), tile)
-    return _launcher(_upsample_backward, programs, warps, reach, args, (*tile, steps))
-
-
-# ---- slice_backward and unfold_backward ----------------------------------------------------------
-
-
-@triton.jit
-def _within(index, size):
-    """0 <= index < size in one comparison."""
-    return index.to(tl.uint32 if index.dtype == tl.int32 else tl.uint64) < size
-
-
-@triton.jit
-def _unfold_backward(
-    out, grad, sizes, out_walks, walks, sliced,
-    HOPS: tl.constexpr, OFFSETS: tl.constexpr, INNER: tl.constexpr, TAPS: tl.constexpr,
-    ONE_ROW: tl.constexpr, FEW: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
-    """One program writes a tile of the result, each element gathering the windows that cover it,
-    TAPS at a time.
-
-    A position on the axis is seen as (hop, offset), with hops `leap` steps apart. Neighbouring
-    offsets are neighbours in a window too, so their loads vectorise. A tile's hops run on into the
-    next rows, unless it keeps to ONE_ROW. If windows are FEW and long, it simply tries them all.
+    SIDES are (rows, inputs, readers): the last is the threads that share one input's readers.
     """
-    all_hops, hops, windows, inner, size, length, step, leap, taps = _decode(sizes)
+    SUM: tl.constexpr = _sum_type(dx_ptr.dtype)
+    rows, inputs = sizes
+    at, mask = _box(tl.program_id(0).to(INDEX), (rows, inputs, 1), (SIDES[0], SIDES[1], 1))
+    row, i = at[0], at[1]
+    first = tl.where(i < inputs, _first_reader(i, ratio, BITS), outputs)
+    stop = tl.where(i + 1 < inputs, _first_reader(i + 1, ratio, BITS), outputs)
+    stop = tl.minimum(stop, outputs)
+    layer = _range(LAYERS, 0, 4)
+    dx = tl.zeros((1, SIDES[0], SIDES[1], SIDES[2]), SUM)
+    for done in range(0, tl.max(stop - first), LAYERS * SIDES[2]):
+        o = first + done + layer * SIDES[2] + _range(SIDES[2], 3, 4)
+        dy = _load(dy_ptr, dy_layout, (row, o), (row < rows) & (o < stop) & (layer < LAYERS))
+        dx += tl.sum(dy.to(SUM), 0, keep_dims=True)
+    _store(dx_ptr, dx_layout, (row, i), mask, tl.sum(dx, 3, keep_dims=True))
+
+
+@triton.jit
+def _gemskit_upsample_nearest1d_backward_exact(
+    dx_ptr, dy_ptr, dx_sizes: tl.tuple, dy_sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
+    FACTOR: tl.constexpr, SIDES: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """dx[row, i] = sum(dy[row, i * FACTOR : (i + 1) * FACTOR]), for a power of two.
+
+    One program writes a box of dx. Its readers are a box of dy, which it loads as vectors.
+    """
+    number = tl.program_id(0).to(INDEX)
+    at, mask = _box(number, dy_sizes, (SIDES[0], SIDES[1] * FACTOR))
+    dy = _load(dy_ptr, dy_layout, at, mask).to(_sum_type(dx_ptr.dtype))
+    at, mask = _box(number, dx_sizes, SIDES)
+    _store(dx_ptr, dx_layout, at, mask, tl.sum(dy.reshape(1, SIDES[0], SIDES[1], FACTOR), 3))
+
+
+def _readers_tile(dx: _View, dy: _View) -> _Tile:
+    readers = _cdiv(dy.sizes[1], dx.sizes[1])
+    if _transposed(dx, dy):
+        return _Tile((*_grow((1, 1), 2048, dx, dy), 1), min(readers, 4), 8 if readers > 2 else 4)
+    # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
+    threads = _fit(readers * dy.itemsize // 12, 32)
+    layers = 1 if threads == 1 and dy.itemsize == 2 else min(_cdiv(readers, threads), 4)
+    elements = 2048 // dy.itemsize // threads
+    rows = _fit(dx.sizes[0], min(8, elements))  # which share the search for each input's readers
+    return _Tile((*_grow((rows, 1), elements, dx), threads), layers)
+
+
+def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launcher:
+    dy_view = _view(dy, 2)
+    rows, outputs = dy_view.sizes
+    dx_view = _dense((rows, inputs), dy.itemsize)
+    reach, factor = max(dx_view.reach, dy_view.reach), outputs // inputs
+    exact = ratio * factor == 1 and outputs == inputs * factor <= 2**24  # float32 counts that far
+    if exact and factor == _fit(factor, 256) and dy_view.order[0] == 1:
+        tile = _Tile(_grow((1, 1), 8192 // dy.itemsize // factor, dx_view))
+        return _bind(
+            _gemskit_upsample_nearest1d_backward_exact, _programs(dx_view.sizes, tile.sides), tile,
+            reach, dx_sizes=_sizes(dx_view), dy_sizes=_sizes(dy_view), dx_layout=dx_view.layout,
+            dy_layout=dy_view.layout, FACTOR=factor,
+        )  # fmt: skip
+
+    dy_view = dy_view._replace(alignment=_alignment(0, dy_view))  # along a row, loads are a gather
+    tile = _readers_tile(dx_view, dy_view)
+    bits = (2 * (outputs >> 21) + 2).bit_length()  # i / ratio is off by under 2^-21 of itself
+    return _bind(
+        _gemskit_upsample_nearest1d_backward, _programs(dx_view.sizes, tile.sides), tile,
+        reach=max(reach, (inputs + tile.sides[1]) / ratio, inputs + 2**bits * ratio),
+        sizes=_sizes(dx_view, dy_view), outputs=outputs, ratio=ratio, BITS=bits,
+        dx_layout=dx_view._replace(order=(1, 0, 2)).layout,
+        dy_layout=dy_view._replace(order=(2, *dy_view.order)).layout,
+    )  # fmt: skip
+
+
+# ---- slice_backward ------------------------------------------------------------------------------
+
+
+@triton.jit
+def _gemskit_slice_backward(
+    dx_ptr, dy_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout, count: tl.tensor,
+    start: tl.tensor, step: tl.tensor, SIDES: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """dx[o, start + k * step, i] = dy[o, k, i] for k < count, and 0 elsewhere.
+
+    One program writes a box of dx, zeros included.
+    """
+    at, mask = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
+    o, a, i = at
+    k, remainder = _divmod(a - start, step)  # unsigned, so before the start k is too large
+    dy = _load(dy_ptr, dy_layout, (o, k, i), mask & (remainder == 0) & _within(k, count))
+    _store(dx_ptr, dx_layout, at, mask, dy)
+
+
+def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> _Launcher:
+    dy_view = _view(dy, dim, dim + 1)
+    outer, count, inner = dy_view.sizes
+    if step == 1 and len((merged := _view(dy, dim, dy.dim())).walks[1]) == 1:
+        # The axis and the dims behind it are one run, so slice that: it pads less and aligns more.
+        dy_view, count, length, start, inner = (
+            merged,
+            count * inner,
+            length * inner,
+            start * inner,
+            1,
+        )
+    dx_view = _dense((outer, length, inner), dy.itemsize)
+    along = math.gcd(_alignment(1, dy_view), start, 8 if step == 1 else 1)
+    if dy_view.order[0] == 1:
+        dy_view = dy_view._replace(alignment=along)
+    tile = _copy_tile(dx_view, dy_view)
+    return _bind(
+        _gemskit_slice_backward, _programs(dx_view.sizes, tile.sides), tile,
+        reach=max(dx_view.reach, dy_view.reach), sizes=_sizes(dx_view, dy_view),
+        dx_layout=dx_view.layout, dy_layout=dy_view.layout,
+        count=_aligned(count, along), start=_aligned(start, along),
+        step=tl.constexpr(step) if step <= (1 if dx_view.small else 4) else step,  # quick to divide by
+    )  # fmt: skip
+
+
+# ---- unfold_backward -----------------------------------------------------------------------------
+#
+# dy is (outer, window, k, inner), and element k of a window came from a = window * step + k. So
+# that no element needs a division, dx's axis is cut into hops of `leap` steps: dx is (outer, hop,
+# offset, inner). The windows that a hop looks into are its taps. For size 5, step 2 and leap 1:
+#
+#     a           0 1 | 2 3 | 4 5 | 6 7 | 8
+#     window 0    0 1 | 2 3 | 4   |     |       hop 2 has three taps: k = 0, 1 of window 2,
+#     window 1        | 0 1 | 2 3 | 4   |       k = 2, 3 of window 1, and k = 4 of window 0
+#     window 2        |     | 0 1 | 2 3 | 4
+#
+# A hop's offsets are neighbours in each tap, so their loads are runs. Under a long window with a
+# short step, a longer leap lengthens those runs, for a few more taps.
+
+
+@triton.jit
+def _gemskit_unfold_backward_disjoint(
+    dx_ptr, dy_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout, length: tl.tensor,
+    windows: tl.tensor, size: tl.tensor, SIDES: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """dx[o, window * step + k, i] = dy[o, window, k, i], and 0 in the gaps between windows.
+
+    One program writes a box of dx. Each hop is one window and the gap after it.
+    """
+    at, mask = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
+    window, k, step = at[1], at[2], sizes[2]
+    dy = _load(dy_ptr, dy_layout, at, mask & (window < windows) & (k < size))
+    _store(dx_ptr, dx_layout, at, mask & (window * step + k < length), dy)
+
+
+@triton.jit
+def _gemskit_unfold_backward_overlapping(
+    dx_ptr, dy_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout, length: tl.tensor,
+    windows: tl.tensor, size: tl.tensor, step: tl.tensor, leap: tl.tensor, taps: tl.tensor,
+    tap_stride: tl.tensor, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """dx[o, a, i] = sum(dy[o, window, a - window * step, i]) over the windows that cover a.
+
+    One program writes a box of dx. It loads a tap to a layer, from each hop's last window back.
+    Going back one window and on by `step` in it moves a pointer by `tap_stride`.
+    """
+    SUM: tl.constexpr = _sum_type(dx_ptr.dtype)
+    at, mask = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
+    o, hop, offset, i = at
+    a = hop * sizes[2] + offset
+    window = tl.minimum(hop * leap + leap, windows) - 1
+    k = a - window * step
+    last_ptr = _pointers(dy_ptr, dy_layout, (o, window, k, i))
+    layer = _range(LAYERS, 0, 5).to(INDEX)
+    dx = tl.zeros((1, SIDES[0], SIDES[1], SIDES[2], SIDES[3]), SUM)
+    for done in range(0, taps, LAYERS):
+        tap = done + layer
+        covers = mask & (layer < LAYERS) & (tap <= window) & _within(k + tap * step, size)
+        dy = _load(last_ptr + tap * tap_stride, dy_layout, (0,), covers)
+        dx += tl.sum(dy.to(SUM), 0, keep_dims=True)
+    _store(dx_ptr, dx_layout, at, mask & (a < length), dx)
+
+
+def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
+    loads = 128 * 64 // dy.itemsize  # 64 bytes in flight for each thread
+    layers = _fit(taps, 8) if dy.small else _cdiv(taps, _cdiv(taps, 8))  # 9 taps are 5 and 4
+    elements = max(loads // _fit(layers), 128 * dy.alignment)
+    if taps > 8 and dx.reach < 2048 * elements:  # too few results to fill the GPU: share out taps
+        elements = 64
+        layers = _fit(taps, loads // elements)
+    # Hops shorter than a 32-byte sector share each one that they load, so they go in one box.
+    hops = (
+        _fit(taps, 8)
+        if dy.order[0] == 2 and dx.sizes[2] * dy.itemsize < 32 and dx.sizes[3] > 1
+        else 1
+    )
+    return _Tile(_grow((1, hops, 1, 1), elements, dx, dy, least=32), layers)
+
+
+def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
+    outer_walk, window_walk, inner_walk, k_walk = _view(dy, dim, dim + 1, dy.dim() - 1 or 1).walks
+    dy_view = _view_of((outer_walk, window_walk, k_walk, inner_walk), dy.itemsize)
+    outer, windows, size, inner = dy_view.sizes
+    leap = 1
+    if dy_view.order[0] == 2:  # a window runs along memory, and each tap begins a step further on
+        dy_view = dy_view._replace(alignment=math.gcd(dy_view.alignment, step))
+        leap = max(1, min(size // 4, 32) // step) if size >= 32 else 1
     pitch = leap * step
-    program, i = _block(tl.program_id(0).to(INDEX), inner, INNER)
-    program, offset = _block(program, pitch, OFFSETS)
-    flat = (program * HOPS + tl.arange(0, HOPS))[:, None, None]
-    o = (program * HOPS if ONE_ROW else flat) // hops
-    hop, offset, i = flat - o * hops, offset[None, :, None], i[None, None, :]
-    position, live = hop * pitch + offset, (flat < all_hops) & (i < inner)
-    if sliced is not None:  # an element at offset `phase` of every `skip`th hop from the `first`
-        first, phase, skip = _decode(sliced)
-        window = (hop - first) // skip
-        mask = live & _within(window, windows) & (window * skip == hop - first)
-        values = _load(grad, walks, (o, window, i), mask, 0)
-        result = tl.where(offset == phase, values, tl.zeros_like(values))
-    elif TAPS == 0:  # windows do not overlap: a copy, which keeps every bit
-        mask = live & (hop < windows) & (offset < size)
-        result = _load(grad, walks, (o, hop, i, offset), mask, 0)
-    else:
-        SUM: tl.constexpr = _sum_type(out.dtype)
-        total = tl.zeros((TAPS, HOPS, OFFSETS, INNER), SUM)
-        grad = _at(grad, walks, (o, hop * leap, i, offset))[None]
-        latest = hop[None] * leap + 1 - windows if FEW else 1 - leap
-        for tap in range(0, windows if FEW else taps, TAPS):
-            back = tap + latest + tl.arange(0, TAPS).to(INDEX)[:, None, None, None]
-            mask = live[None] & _within(hop[None] * leap - back, windows)
-            mask &= _within(offset[None] + back * step, size)
-            total += _load(grad, (walks[1], walks[3]), (-back, back * step), mask, 0.0, SUM)
-        result = tl.sum(total, 0)
-    mask = live & (offset < pitch) & (position < length)
-    _store(_at(out, out_walks, (o, position, i)), result, mask)
+    sizes = outer, _cdiv(length, pitch), pitch, inner
+    strides = length * inner, pitch * inner, inner, 1
+    dx_view = _view_of([_walk([dim]) for dim in zip(sizes, strides, strict=True)], dy.itemsize)
+    dx_view = dx_view._replace(alignment=math.gcd(dx_view.alignment, length * inner))
 
+    along = _alignment(2, dx_view, dy_view)
+    shared = {
+        "sizes": _sizes(dx_view, dy_view),
+        "dx_layout": dx_view.layout,
+        "dy_layout": dy_view.layout,
+        "length": _aligned(length, dx_view.alignment if inner == 1 else 1),
+        "windows": _aligned(windows, _alignment(1, dy_view)),
+        "size": _aligned(size, along),
+    }
+    reach = max(dx_view.reach, dy_view.reach)
+    if size <= step:
+        tile = _copy_tile(dx_view, dy_view)
+        programs = _programs(sizes, tile.sides)
+        return _bind(_gemskit_unfold_backward_disjoint, programs, tile, reach, **shared)
 
-def _unfold_tile(grad: _View, length: int, step: int, transpose: bool) -> tuple[int, ...]:
-    """(HOPS, OFFSETS, INNER, TAPS, leap, warps)"""
-    outer, _, inner, size = grad.sizes
-    overlap = _cdiv(size, step) if size > step else 0
-    tile = 2048 if grad.itemsize <= 2 and not overlap else 1024  # under 4 KB is launch-bound
-    width, taps, leap, warps = _fit(inner, tile), min(overlap, 1), 1, 4
-    if transpose:  # the tile is wide on both sides
-        tile = max(tile, _fit(step, 32) * 64)
-        if size == 1 and step < 64:  # room for runs of a slice's hops, unless they lie far apart
-            tile, warps = 8192, 8
-        width = _fit(inner, max(32 if length % 8 else 64, tile // _fit(outer * length)))
-        taps = overlap and _fit(overlap, 8)  # together, while a window's line is in cache
-    elif inner == 1 and overlap > 4 and step < 32:
-        if size >= 16:  # lanes run along a window; a quarter of it adds only a quarter more taps
-            leap = max(1, min(max(size // 4, 8), 32) // step)
-        if overlap > 8 and outer * length < 2**19:  # too few results to fill the GPU
-            tile, taps = 32, 32
-        elif overlap > 8 or step % 4:
-            tile, taps = (256, 8) if grad.itemsize == 2 else (128, _fit(overlap, 16))
-    offsets = _fit(leap * step, tile // width)
-    return tile // (width * offsets), offsets, width, taps, leap, warps
-
-
-def unfold_backward(grad: _View, length: int, start: int, step: int) -> _Launcher:
-    outer, windows, inner, size = grad.sizes
-    out_walks, ragged, skip = _dense(outer, length, inner), _ragged(inner if inner > 1 else step), 1
-    flipped = inner == 1 and grad.walks[0][0] == 1 and _transposed(grad)
-    if size == 1 and inner == 1 and (ragged or flipped):  # hops of one position keep stores dense
-        skip, step = step, 1
-    if flipped:
-        grad = grad._replace(sizes=_flip(grad.sizes), walks=_flip(grad.walks))
-        outer, inner, out_walks = inner, outer, _flip(out_walks)
-
-    *tile, leap, warps = _unfold_tile(grad, length, step, flipped or grad.walks[2][0] > 1)
-    tile_hops, _, _, tile_taps = tile
-    hops, taps = _cdiv(length, leap * step), leap - 1 + _cdiv(size, step)
-    # Without vectors, dividing to find each element's row costs as much as loading it.
-    if one_row := flipped or (ragged and hops >= 2 * tile_hops):
-        hops = _cdiv(hops, tile_hops) * tile_hops
-    programs = _programs((outer * hops, leap * step, inner), tile)
-
-    # An element's offset and a tap's each overshoot the view before they cancel.
-    overshoot = (taps + tile_taps + leap) * (grad.walks[1][0] + step * (grad.walks[3][0] + 1))
-    reach = max(grad.reach, outer * length * inner) + overshoot * (size > step)
-    sizes = (outer * hops, hops, windows, inner, size, length, step, leap, taps)
-    args = (sizes, out_walks, grad.walks, (*divmod(start, step), skip) if size == 1 else None)
-    # A model keeps its window or its small step. Compiling them in, with the strides that equal
-    # them, saves a third of the arithmetic.
-    constants = (size, step, leap, taps) if size > step else (skip,) if skip < 16 else ()
-    flags = (one_row, 2 * windows < _cdiv(size, step))
-    return _launcher(_unfold_backward, programs, warps, reach, args, (*tile, *flags), constants)
+    taps = min(leap - 1 + _cdiv(size, step), windows)
+    tile = _taps_tile(dx_view, dy_view, taps)
+    window_stride, k_stride = dy.stride(dim) * (windows > 1), dy.stride(-1)
+    return _bind(
+        _gemskit_unfold_backward_overlapping, _programs(sizes, tile.sides), tile,
+        reach=reach + 2 * pitch * k_stride,  # k may begin a hop before its window does
+        step=_aligned(step, along), leap=_ONE if leap == 1 else leap, taps=taps,
+        tap_stride=_aligned(step * k_stride - window_stride, dy_view.alignment), **shared,
+    )  # fmt: skip

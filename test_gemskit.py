@@ -595,59 +595,59 @@ def softmaxes(forward, backward, shape, dim, dtype=float32, make=Case, **more):
     ]
 
 
-RESIDENT, SPLIT = ["softmax_resident"] * 2, ["softmax_split"] * 2
-PEELED, TWICE = ["softmax_split peel"] * 2, ["softmax_twice write", "softmax_split peel"]
+RESIDENT = "softmax_resident", "softmax_backward_resident"
+SPLIT = "softmax_split", "softmax_backward_split"
+PEELED = "softmax_split peel", "softmax_backward_split peel"
+STRETCHED = "upsample_nearest1d", "upsample_nearest1d_backward"
+EXACT = "upsample_nearest1d", "upsample_nearest1d_backward_exact"
+DISJOINT, OVERLAPPING = "unfold_backward_disjoint", "unfold_backward_overlapping"
+CROWDED = ("_INT32_REACH", "_multiprocessors", "_PATIENCE")
 
 # A path of kernels_nvidia.py, but for its flag `log`, and a call that takes it. The calls lie on
 # both sides of the real thresholds and need several programs. The other files must pass them too.
 PATHS = [
     *softmaxes(*RESIDENT, [300, 8], 1),
     *softmaxes(*RESIDENT, [2, 16384], 1),
-    *softmaxes(*RESIDENT, [2, 32768], 1, float16),
     *softmaxes(*RESIDENT, [40, 33], 1, float16),
     *softmaxes(*RESIDENT, [2, 19, 70], 1),
-    *softmaxes(*RESIDENT, [512, 40], 0, bfloat16),
+    *softmaxes(*RESIDENT, [1024, 24], 0, bfloat16),
     *softmaxes(*RESIDENT, [40, 24], 1, make=transposed),
     *softmaxes(*RESIDENT, [150, 40], 0, float16, transposed),
     *softmaxes(*SPLIT, [2, 16392], 1),
-    *softmaxes(*SPLIT, [2, 32776], 1, float64),
-    *softmaxes(*SPLIT, [2, 32776], 1, float64, knobs=("_INT32_REACH", "_multiprocessors")),
-    *softmaxes(*SPLIT, [2, 513, 40], 1, float16),
-    *softmaxes(*SPLIT, [16385, 3], 0),
-    *softmaxes(*SPLIT, [33, 600], 1, make=transposed),
-    *softmaxes(*PEELED, [8, 2049], 1, bfloat16),
-    *softmaxes(*PEELED, [3, 8193], 1),
-    *softmaxes(*TWICE, [2, 17001], 1, float16),
-    ("softmax_twice write", Case("softmax", [[2, 17001]], {"dim": 1}, float16, special=(-inf,))),
-    ("softmax_split peel", Case("softmax", [[3, 9001]], {"dim": 1}, special=(-inf,), shift=-1e7)),
-    ("addmv", Case("addmv", [[70], [70, 600], [600]], {"beta": 0.1, "alpha": 0.1}, float64)),
-    ("addmv", Case("addmv", [[], [3, 4104], [4104]], {}, float16)),
-    ("addmv", transposed("addmv", [[1001], [1001, 9], [9]], {})),
-    ("addmv", Case("addmv", [[3], [3, 9001], [9001]], {"beta": -2, "alpha": 3}, float16)),
-    ("addmv", transposed("addmv", [[72], [72, 1100], [1100]], {"beta": 0})),
-    *zip(["upsample", "upsample_backward"], stretch([2, 3, 200], 345), strict=True),
-    *zip(["upsample", "upsample_backward exact"], stretch([1, 3, 300], 2400, float16), strict=True),
-    *zip(["upsample", "upsample_backward"], stretch([1, 5, 28], 4), strict=True),
-    *zip(["upsample", "upsample_backward"], stretch([1, 5, 3], 300, scales=70.0), strict=True),
-    ("upsample", transposed("upsample_nearest1d", [[1, 70, 90]], {"output_size": [180]})),
-    ("unfold_backward", sliced([3, 900], 1, 5, 3)),
-    ("unfold_backward", sliced([3, 900], 1, 5, 2)),
-    ("unfold_backward one_row", sliced([3, 2100], 1, 5, 3)),
-    ("unfold_backward one_row", sliced([70, 140], 1, 1, 2, transposed)),
-    ("unfold_backward", sliced([140, 70], 0, 1, 2, transposed)),
-    ("unfold_backward", sliced([300, 72], 0, 40, 100, transposed)),
-    ("unfold_backward", unfold([2, 70, 72], 1, 4, 6)),
-    ("unfold_backward", unfold([3, 700], 1, 3, 3)),
-    ("unfold_backward one_row", unfold([3, 3101], 1, 3, 3)),
-    ("unfold_backward one_row", unfold([3, 2607], 1, 25, 10)),
-    ("unfold_backward one_row", unfold([70, 30], 1, 4, 2, make=transposed)),
-    ("unfold_backward", unfold([2, 30, 70], 1, 7, 1, bfloat16)),
-    ("unfold_backward", unfold([3, 500], 1, 25, 10)),
-    ("unfold_backward one_row", unfold([2, 150], 1, 64, 3, float16)),
-    ("unfold_backward", unfold([2, 150], 1, 7, 1)),
-    ("unfold_backward few", unfold([2, 150], 1, 140, 1)),
-    ("unfold_backward few", unfold([2, 70, 8], 1, 64, 3)),
-    ("unfold_backward", unfold([2, 700], 1, 16, 8)),
+    *softmaxes(*SPLIT, [2, 16392], 1, float64, knobs=CROWDED),
+    *softmaxes(*SPLIT, [2, 1025, 18], 1, float16),
+    *softmaxes(*SPLIT, [8193, 3], 0),
+    *softmaxes(*SPLIT, [20, 1030], 1, make=transposed),
+    *softmaxes(*PEELED, [8, 301], 1, bfloat16, knobs=("_RESIDENT",)),
+    *softmaxes(*PEELED, [2, 16387], 1),
+    ("softmax_split peel", Case("softmax", [[2, 17001]], {"dim": 1}, special=(-inf,), shift=-1e7)),
+    ("addmv bias", Case("addmv", [[70], [70, 200], [200]], {"beta": 0.1, "alpha": 0.1}, float64)),
+    ("addmv bias", transposed("addmv", [[1001], [1001, 9], [9]], {})),
+    ("addmv bias peel", Case("addmv", [[], [37, 2001], [2001]], {}, float16)),
+    ("addmv_parts", Case("addmv", [[], [3, 4104], [4104]], {}, float16)),
+    ("addmv_parts peel", Case("addmv", [[9], [9, 4101], [4101]], {"beta": -2, "alpha": 3})),
+    ("addmv_total", transposed("addmv", [[72], [72, 1100], [1100]], {"beta": 0})),
+    *zip(STRETCHED, stretch([2, 3, 200], 345), strict=True),
+    *zip(STRETCHED, stretch([1, 5, 28], 4), strict=True),
+    *zip(STRETCHED, stretch([1, 5, 3], 300, scales=70.0), strict=True),
+    *zip(STRETCHED, stretch([1, 2, 4], 8, scales=2.05), strict=True),
+    *zip(EXACT, stretch([1, 3, 300], 2400, float16), strict=True),
+    (STRETCHED[0], transposed(STRETCHED[0], [[1, 70, 90]], {"output_size": [180]})),
+    (STRETCHED[1], transposed(STRETCHED[1], [[1, 70, 90]], stretch([1, 70, 30], 90)[1].options)),
+    ("slice_backward", sliced([3, 900], 1, 5, 3)),
+    ("slice_backward", sliced([3, 900], 1, 4, 1)),
+    ("slice_backward", sliced([3, 90, 7], 1, 5, 1)),
+    ("slice_backward", sliced([70, 140], 1, 1, 2, transposed)),
+    ("slice_backward", sliced([300, 72], 0, 40, 100, transposed)),
+    (DISJOINT, unfold([2, 70, 72], 1, 4, 6)),
+    (DISJOINT, unfold([3, 701], 1, 3, 3)),
+    (OVERLAPPING, unfold([3, 507], 1, 25, 10)),
+    (OVERLAPPING, unfold([70, 30], 1, 4, 2, make=transposed)),
+    (OVERLAPPING, unfold([2, 30, 70], 1, 7, 1, bfloat16)),
+    (OVERLAPPING, unfold([2, 150], 1, 64, 3, float16)),
+    (OVERLAPPING, unfold([2, 150], 1, 140, 1)),
+    (OVERLAPPING, unfold([2, 70, 8], 1, 64, 3)),
+    (OVERLAPPING, unfold([2, 700], 1, 16, 8)),
 ]  # fmt: skip
 PATHS = [(path, dataclasses.replace(case, knobs=("_SMALL", *case.knobs))) for path, case in PATHS]
 
