@@ -51,7 +51,7 @@ class Driver(NamedTuple):
 class Launch(NamedTuple):
     compiled: Any  # Triton's CompiledKernel: see its `asm` and `metadata`
     grid: tuple[int, ...]
-    args: tuple
+    args: tuple  # the NVIDIA file passes addresses for tensors, and no keywords
     keywords: dict[str, Any]
 
 
@@ -70,10 +70,15 @@ def compile_only(file: str, arch: int = H100) -> Iterator[list[Launch]]:
 
         return launch
 
+    def starter(compiled: Any, programs: int, device: int) -> Callable[..., None]:
+        return lambda args: launches.append(Launch(compiled, (programs,), args, {}))
+
     triton.runtime.driver.set_active(Driver(arch))
+    kernels = gemskit._load(file)
     with (
-        mock.patch.object(triton.runtime.JITFunction, "__getitem__", subscript),
-        mock.patch.object(gemskit, "_choose", lambda device: (file, gemskit._load(file))),
+        mock.patch.object(triton.runtime.JITFunction, "__getitem__", subscript),  # the vendors' way
+        mock.patch.dict(vars(kernels), _starter=starter, _compiled={}),  # and the NVIDIA file's
+        mock.patch.object(gemskit, "_choose", lambda device: (file, kernels)),
         mock.patch.dict(gemskit._plans, clear=True),
     ):
         yield launches
@@ -165,7 +170,7 @@ def describe(launch: Launch) -> dict[str, Any]:
         "name": launch.compiled.name,
         "grid": launch.grid,
         "keywords": {name: str(value) for name, value in launch.keywords.items()},
-        "elements": max(tensor.numel() for tensor in tensors),
+        "elements": max((tensor.numel() for tensor in tensors), default=None),
         "ttir": launch.compiled.asm["ttir"],
         "ptx": launch.compiled.asm["ptx"],
     }
@@ -178,7 +183,8 @@ def main() -> None:
     parser.add_argument("what", choices=["nvidia", "kunlunxin", "spacemit", "faulty"])
     parser.add_argument("--arch", type=int, default=H100, help="the card's compute capability")
     options = parser.parse_args()
-    with compile_only(options.what, options.arch) as launches:
+    file = "kunlunxin" if options.what == "faulty" else options.what
+    with compile_only(file, options.arch) as launches:
         if options.what == "faulty":
             for rule in FAULTS:
                 launch_faulty(rule)
@@ -187,7 +193,7 @@ def main() -> None:
                 if workload.group != "other":
                     call(workload)
         else:
-            kernels = gemskit._load(options.what)
+            kernels = gemskit._load(file)
             kernels.trial(torch.empty(64))
             dtypes = sorted(kernels.DTYPES, key=str)
             for dtype in dtypes:
