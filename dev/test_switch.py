@@ -171,7 +171,6 @@ def test_a_block_counts_torchs_calls_that_kernels_serve_while_it_is_open():
         ({"ops": ["softmax", "addmv"], "exclude": "addmv"}, {"softmax"}),
         ({"include": ["addmv"], "exclude": ["addmv"]}, {"addmv"}),  # as in FlagGems
     ],
-    ids=str,
 )
 def test_include_and_exclude(keywords, expected):
     def ops_served(block):
