@@ -664,7 +664,7 @@ def _number(name: str, value: Any) -> Any:
         value = value.item()
     if not isinstance(value, numbers):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if isinstance(value, int) and not torch.compiler.is_compiling() and abs(value) >= 2**63:
+    if isinstance(value, int) and not torch.compiler.is_compiling() and abs(value) >= 2**64:
         if abs(value) > sys.float_info.max:
             raise RuntimeError(f"{name} is too large for a float")
         return float(value)  # torch has no integer this wide

@@ -66,10 +66,12 @@ def test_a_result_never_inherits_odd_strides(rows, paths):
     assert gemskit.softmax(x).stride() == (8, 1)
 
 
-def test_a_number_too_large_for_integer_tensors_is_a_runtime_error():
+@pytest.mark.parametrize("name", ["beta", "alpha"])
+@pytest.mark.parametrize("number", [2**63, 2**63 + 5, 2**64, 2**70, -(2**70)])
+def test_a_number_too_large_for_integer_tensors_is_a_runtime_error(name, number):
     x = torch.ones(2, 2, dtype=torch.int64)
     with pytest.raises(RuntimeError, match="overflow"):
-        gemskit.addmv(x[0], x, x[0], alpha=2**70)
+        gemskit.addmv(x[0], x, x[0], **{name: number})
 
 
 VECTOR, MATRIX, SIGNAL = (4,), (4, 4), (1, 4, 4)
