@@ -117,7 +117,7 @@ def _view_of(walks: Sequence[_Walk], itemsize: int) -> _View:
             sizes[-1] *= size
             last += (size - 1) * stride
             alignment = math.gcd(alignment, size if stride == 1 else stride)
-    order = tuple(sorted(reversed(range(len(walks))), key=nearest.__getitem__))
+    order = tuple(sorted(range(len(walks)), key=lambda group: (nearest[group], -group)))
     reach = max(last, math.prod(sizes))
     if min(nearest) > 1 or reach * itemsize <= _SMALL:
         alignment = 1
@@ -203,7 +203,7 @@ def _grow(
     """
     result, limits = views[0], []
     for view in views:
-        sides = []
+        sides: list[int] = []
         for group in view.order:
             walk = view.walks[group]
             size = walk[0][0] if len(walk) > 1 else result.sizes[group]  # a run ends with its dim
@@ -233,11 +233,12 @@ def _doubled(start: tuple[int, ...], elements: int, run: int, limits: tuple) -> 
 def _copy_tile(result: _View, source: _View) -> _Tile:
     """For a kernel that only moves values."""
     start = (1,) * len(result.sizes)
-    if _transposed(result, source):  # long runs both ways need a large box; vectors pack it
-        per_thread = max(16, 8 * min(result.alignment, source.alignment))
-        return _Tile(_grow(start, 256 * per_thread, result, source), warps=8)
-    per_thread = (32 if result.alignment > 2 else 16) // result.itemsize  # enough bytes in flight
-    return _Tile(_grow(start, 128 * per_thread, result))
+    if _transposed(result, source):  # long runs both ways need a large box, and vectors pack it
+        if result.itemsize == 2 and min(result.alignment, source.alignment) >= 4:
+            return _Tile(_grow(start, 16384, result, source), warps=8)
+        return _Tile(_grow(start, 4096, result, source), warps=4 if result.itemsize <= 2 else 8)
+    thread_bytes = 32 if result.alignment > 2 else 16  # in flight, enough to hide memory's latency
+    return _Tile(_grow(start, 128 * thread_bytes // result.itemsize, result))
 
 
 def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
@@ -285,11 +286,14 @@ def _constant(value: Any) -> Any:
     return tuple(map(tl.constexpr, value)) if isinstance(value, tuple) else tl.constexpr(value)
 
 
-def _form(value: Any) -> Any:
-    """What the compiler learns of an argument: a constant's value, and a number's type."""
-    if isinstance(value, tuple):
-        return tuple(map(_form, value))
-    return value.value if type(value) is tl.constexpr else type(value)
+def _form(arguments: tuple) -> tuple:
+    """What the compiler learns of each argument: a constant's value, and a number's type."""
+    return tuple(
+        [
+            x.value if type(x) is tl.constexpr else _form(x) if isinstance(x, tuple) else type(x)
+            for x in arguments
+        ]
+    )
 
 
 def _compile(kernel: Any, args: tuple, index: tl.dtype, warps: int) -> Any:
@@ -327,7 +331,7 @@ def _starter(compiled: Any, programs: int, device: int) -> _Launcher:
     head = compiled.function, False, False  # neither a cooperative nor a dependent launch
     scratch, metadata = (None, None), (compiled.packed_metadata, None, None, None)
     if _VERSION == (3, 6):
-        fixed = *head, *scratch, *metadata
+        fixed: tuple = (*head, *scratch, *metadata)
         return lambda args: run.launch(programs, 1, 1, stream(device), *fixed, *args)
     fixed = *head, *metadata, *scratch, run.arg_annotations, run.kernel_signature
     return lambda args: run.launch(programs, 1, 1, stream(device), *fixed, args)
@@ -379,7 +383,7 @@ def _within(index: tl.tensor, size: tl.tensor):
 @triton.jit
 def _box(number: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
     """A box's indices in each group, and the mask of those inside. Boxes count in memory order."""
-    at, mask = (), True
+    at, mask = (), True  # type: tuple, Any
     for group in tl.static_range(len(sizes) - 1, -1, -1):
         block = number
         if group > 0:
@@ -718,43 +722,55 @@ def _gemskit_softmax_backward_split(
 
 
 def _resident_tile(views: Sequence[_View]) -> _Tile | None:
-    """None if a bundle with long enough runs does not fit in one program."""
-    length, itemsize = views[0].sizes[1], views[1].itemsize
-    axis, vector = _fit(length), max(view.alignment for view in views)
-    capacity = _RESIDENT // 2 if any(view.itemsize == 8 for view in views) else _RESIDENT
-    if all(view.order[0] == 1 for view in views):
-        # Short rows want many light threads. Long ones want few, since warps meet at barriers.
-        per_thread = min(8 * vector, 32 // itemsize) if axis <= 256 else 16 if axis <= 2048 else 32
-        layers = 1 if vector * itemsize == 16 else 8 // vector
-    else:  # a thread shuffles once for each row that it holds, so it takes much of a few rows
-        per_thread = min(max(16, axis * vector // 2), 64)
-        layers = min(per_thread // vector, 16)
-    for run in (128, 64, 32)[
-        _transposed(*views) :
-    ]:  # a cache line if it fits, and at least 16 elements
-        outer, _, inner = _grow(
-            (1, axis, 1), min(128 * per_thread, capacity), *views, run=max(run, 16 * itemsize)
-        )
+    """None if no bundle fits in one program, even with runs of only 16 elements."""
+    result, itemsize = views[0], views[1].itemsize
+    axis, vector = _fit(result.sizes[1]), max([view.alignment for view in views])
+    capacity = _RESIDENT // 2 if 8 in (result.itemsize, itemsize) else _RESIDENT
+    transposed = _transposed(*views)
+    if result.order[0] == 1 and not transposed:
+        # Rows run along memory. A thread needs 8 loads or 32 bytes in flight, and takes more of a
+        # long row, since warps meet at barriers. Its layers add up to 16 bytes of one row.
+        per_thread = min(max(min(8 * vector, 32 // itemsize), axis // 32), 32)
+        layers = 16 // (vector * itemsize)
+    else:
+        # Rows lie side by side. A thread shuffles for each row that it has a share of, so it takes
+        # whole rows if registers allow. A transposed result is stored along the axis, unlayered.
+        per_thread = min(max(axis * vector, 16), 64)
+        layers = 1 if result.order[0] == 1 else min(per_thread // vector, 16)
+
+    # The longest runs that fit: a cache line, or two if unaligned, or half to be wide both ways.
+    run = 64 if transposed else 128 if vector > 2 else 256
+    while True:
+        outer, _, inner = _grow((1, axis, 1), min(128 * per_thread, capacity), *views, run=run)
         if outer * axis * inner <= capacity:
             break
-    else:
-        return None
-    # Layers must leave enough of the axis for a warp to run along memory.
-    side = max(axis // layers, min(axis // 4, 16 // inner), 1)
-    if views[0].order[0] == 1 and _transposed(*views):
-        side = axis
-    layers = axis // side if views[0].small else _cdiv(length, side)
-    return _Tile((outer, side, inner), layers, _fit(outer * axis * inner // (32 * per_thread), 16))
+        if (run := run // 2) < 16 * itemsize:
+            return None
+
+    side = max(axis // layers, min(axis // 4, 16 // inner), 1)  # a layer has runs of its own
+    layers = axis // side
+    if not result.small:  # drop the layers past the row's end, in pairs, as each count is a compile
+        layers = _cdiv(result.sizes[1], side)
+        layers += layers % 2 if layers > 4 else 0
+    warps = _fit(outer * axis * inner // (32 * per_thread), 16)
+    if axis <= 16 and inner == 1 and not transposed:  # so that no thread has a share of two rows
+        warps *= 2
+    return _Tile((outer, side, inner), layers, warps)
 
 
 def _split_tile(views: Sequence[_View]) -> _Tile:
-    """16 to 64 KB of input, so that the running programs' parts stay in cache while they wait."""
-    run = 128 if not _transposed(*views) else 64 if views[1].alignment > 1 else 32
-    outer, _, inner = _grow((1, _fit(views[0].sizes[1]), 1), 1, *views, run=run)
-    element_bytes = sum(view.itemsize for view in views[1:])
-    elements = 4096 if len(views) == 3 and outer * inner == 1 else 8192
-    elements = min(elements, 2**16 // element_bytes)
-    warps = 4 if element_bytes == 2 and outer * inner == 1 else 8
+    """8 to 64 KB of input, so that the running programs' parts stay in cache while they wait."""
+    result, *inputs = views
+    run = 128  # a cache line, or less if runs are needed both ways, or take a register an element
+    if _transposed(*views):
+        run = 32 if len(inputs) == 1 and inputs[0].alignment == 1 else 64
+    outer, _, inner = _grow((1, _fit(result.sizes[1]), 1), 1, *views, run=run)
+    input_bytes = sum(view.itemsize for view in inputs)  # for each element
+    if outer * inner > 1:  # every warp has a share of every row, and merging them is costly
+        elements, warps = min(8192, 2**16 // input_bytes), 4
+    else:
+        elements = 8192 if len(inputs) == 1 and not result.small else 4096
+        warps = min(2 * input_bytes, 8)
     return _Tile((outer, elements // (outer * inner), inner), warps=warps)
 
 
@@ -764,60 +780,69 @@ def _multiprocessors() -> int:
     return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
 
 
-def _plan_rows(resident: Any, split: Any, words: int, log: bool, **named: _View) -> _Launcher:
-    """Plan either direction, from its two kernels and their views, the result's first."""
-    # A vector across rows makes its thread repeat each row's work, so it is kept short.
-    views = [
-        v if v.order[0] == 1 else v._replace(alignment=min(v.alignment, 4)) for v in named.values()
-    ]
-    outer, length, inner = views[0].sizes
-    reach = max(view.reach for view in views)
+def _layouts(views: dict[str, _View]) -> dict[str, _Layout]:
+    return {f"{name}_layout": view.layout for name, view in views.items()}
 
-    def bind(kernel: Any, parts: int, tile: _Tile, views: list[_View], **more: Any) -> _Launcher:
-        layouts = {f"{name}_layout": view.layout for name, view in zip(named, views, strict=True)}
-        programs = _programs((outer, inner), tile.sides[::2]) * parts
-        return _bind(kernel, programs, tile, reach, parts=parts, LOG=log, **layouts, **more)
 
-    sizes = _sizes(*views)
-    if tile := _resident_tile(views):
-        return bind(resident, 1, tile, views, sizes=sizes)
-
+def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> _Launcher:
+    views = result, *inputs = list(named.values())
+    outer, length, inner = result.sizes
     tile = _split_tile(views)
-    slots, threads = words * tile.sides[0] * tile.sides[2], 32 * tile.warps
-    # A row's parts wait for each other, so all must be able to run at once. Each reads them all.
+    bundles = _programs((outer, inner), tile.sides[::2])
+    slots = words * tile.sides[0] * tile.sides[2]  # on the board, for each part
+    threads = 32 * tile.warps
+
+    # A row's parts wait for each other, so all must be able to run at once, and each thread polls
+    # at most 16 slots. Many slots take so long to merge that a part needs 32 KB to pay for it.
     most_parts = max(1, min(_multiprocessors(), 16 * threads // slots))
-    steps = max(
-        _cdiv(length, tile.sides[1] * most_parts),
-        2 if slots > 16 and words == 2 and views[1].itemsize == 2 else 1,
-    )
+    fewest_steps = 2 if slots >= 32 and sum(view.itemsize for view in inputs) == 2 else 1
+    steps = max(_cdiv(length, tile.sides[1] * most_parts), fewest_steps)
     parts = _cdiv(length, tile.sides[1] * steps)
-    peel = inner == 1 and all(
-        view.walks == views[0].walks and view.alignment * view.itemsize < 16 for view in views[1:]
-    )
+
+    dense = all(view.walks == result.walks for view in inputs)
+    peel = dense and inner == 1 and inputs[0].alignment * inputs[0].itemsize < 16
     if peel:
-        views = [_dense((1, outer * length, 1), view.itemsize) for view in views]
-    launch = bind(
-        split, parts, tile, views, sizes=sizes, steps=steps, patience=_PATIENCE * steps, PEEL=peel,
+        named = {name: _dense((1, outer * length, 1), v.itemsize) for name, v in named.items()}
+    launch = _bind(
+        kernel, bundles * parts, tile, max(view.reach for view in views),
+        sizes=_sizes(*views), **_layouts(named), parts=parts, steps=steps,
+        patience=_PATIENCE * steps, LOG=log, PEEL=peel,
         PARTS=max(_fit(parts), threads // slots),  # threads that shared a slot could disagree
     )  # fmt: skip
-    board = (_programs((outer, inner), tile.sides[::2]) * parts * slots,)
-    word = torch.int64 if any(view.itemsize == 8 for view in views) else torch.int32
-    return lambda out, *inputs: launch(out, out.new_full(board, -1, dtype=word), *inputs)
+    word = torch.int64 if 8 in (result.itemsize, inputs[0].itemsize) else torch.int32
+    board = (bundles * parts * slots,)
+    return lambda out, *tensors: launch(out, out.new_full(board, -1, dtype=word), *tensors)
+
+
+def _plan_rows(resident: Any, split: Any, words: int, log: bool, **named: _View) -> _Launcher:
+    """Plan either direction, from its two kernels and their views by name, the result's first."""
+    for name, view in named.items():
+        if view.order[0] != 1 and view.alignment > 4:  # a vector of rows repeats each row's work
+            named[name] = view._replace(alignment=4)
+    views = list(named.values())
+    if not (tile := _resident_tile(views)):
+        return _plan_split(split, words, log, named)
+    bundles = _programs(views[0].sizes[::2], tile.sides[::2])
+    reach = max([view.reach for view in views])
+    return _bind(resident, bundles, tile, reach, sizes=_sizes(*views), **_layouts(named), LOG=log)
 
 
 def softmax(x: Tensor, dim: int, dtype: torch.dtype, log: bool = False) -> _Launcher:
     x_view = _view(x, dim, dim + 1)
-    kernels = _gemskit_softmax_resident, _gemskit_softmax_split
-    return _plan_rows(*kernels, 2, log, y=_dense(x_view.sizes, dtype.itemsize), x=x_view)
+    return _plan_rows(
+        _gemskit_softmax_resident, _gemskit_softmax_split, words=2, log=log,
+        y=_dense(x_view.sizes, dtype.itemsize), x=x_view,
+    )  # fmt: skip
 
 
 def softmax_backward(
     dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype, log: bool = False
 ) -> _Launcher:
-    dy_view, y_view = _view(dy, dim, dim + 1), _view(y, dim, dim + 1)
-    kernels = _gemskit_softmax_backward_resident, _gemskit_softmax_backward_split
-    dx_view = _dense(y_view.sizes, dtype.itemsize)
-    return _plan_rows(*kernels, 1, log, dx=dx_view, dy=dy_view, y=y_view)
+    y_view = _view(y, dim, dim + 1)
+    return _plan_rows(
+        _gemskit_softmax_backward_resident, _gemskit_softmax_backward_split, words=1, log=log,
+        dx=_dense(y_view.sizes, dtype.itemsize), dy=_view(dy, dim, dim + 1), y=y_view,
+    )  # fmt: skip
 
 
 log_softmax = functools.partial(softmax, log=True)
@@ -837,18 +862,17 @@ log_softmax_backward = functools.partial(softmax_backward, log=True)
 
 @triton.jit
 def _dots(
-    mat_ptr, vec_ptr, mat_layout: _Layout, vec_stride: tl.tensor, row: tl.tensor, sizes: tl.tuple,
+    row_ptr, vec_ptr, mat_layout: _Layout, vec_stride: tl.tensor, live: tl.tensor, cols: tl.tensor,
     first: tl.tensor, steps: tl.tensor, SIDES: tl.constexpr, LAYERS: tl.constexpr,
 ):  # fmt: skip
-    """sum(mat[row, col] * vec[col]) over `steps` tiles from tile number `first` on."""
+    """sum(mat * vec) along each of the `live` rows, over `steps` tiles from number `first` on."""
     SUM: tl.constexpr = _sum_type(vec_ptr.dtype)
-    rows, cols = sizes
     dots = tl.zeros((1, SIDES[0], SIDES[1]), SUM)
     for step in range(first, first + steps):
         col = (step * LAYERS + _range(LAYERS, 0, 2)) * SIDES[1] + _range(SIDES[1], 1, 2)
-        mask = (row < rows) & (col < cols)[:, None, :]
-        mat = _load(mat_ptr, mat_layout, (row, col[:, None, :]), mask, 0, _DROP)
-        vec = tl.load(vec_ptr + col * vec_stride, col < cols, 0, eviction_policy=_KEEP)
+        inside = col < cols
+        mat = _load(row_ptr, mat_layout, (0, col[:, None, :]), live & inside[:, None, :], 0, _DROP)
+        vec = tl.load(vec_ptr + col * vec_stride, inside, 0, eviction_policy=_KEEP)
         dots += tl.sum(mat.to(SUM) * vec.to(SUM)[:, None, :], 0, keep_dims=True)
     return tl.sum(dots, 2, keep_dims=True)
 
@@ -860,33 +884,35 @@ def _block_dots(
     PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
 ):  # fmt: skip
     """A block's rows and their _dots. A peeled row's head and tail count with its first tile."""
+    rows, cols = sizes
+    stride = mat_layout.walks[0][0]
     if PEEL:
-        rows, cols = sizes
-        stride, address = mat_layout.walks[0][0], mat_ptr.to(tl.int64)
         row = (block // 8 * SIDES[0] + _range(SIDES[0], 1, 3)) * 8 + block % 8
-        # Count elements from the last aligned address, since mat itself may begin anywhere.
+        # mat itself may begin anywhere, so count from `lead` elements before it, which is aligned.
+        address = mat_ptr.to(tl.int64)
         origin = tl.multiple_of((address >> 4 << 4).to(mat_ptr.dtype), 16)
         lead = (address % 16 * 8 // mat_ptr.dtype.element_ty.primitive_bitwidth).to(tl.int32)
         head = -(lead + block % 8 * stride) & 7
         body = (cols - head) >> 3 << 3
 
-        col = _range(16, 2, 3)
-        col = tl.where(col < head, col, col + body)
-        mask = col < tl.where(first == 0, cols, 0)
-        mat = _load(mat_ptr, mat_layout, (row, col), (row < rows) & mask)
-        vec = tl.load(vec_ptr + col * vec_stride, mask, 0)
+        edge = _range(16, 2, 3)
+        edge = tl.where(edge < head, edge, edge + body)
+        on_edge = edge < tl.where(first == 0, cols, 0)
+        mat = _load(mat_ptr, mat_layout, (row, edge), (row < rows) & on_edge)
+        vec = tl.load(vec_ptr + edge * vec_stride, on_edge, 0)
 
         body_ptr = origin + ((lead + row * stride + 7) >> 3 << 3)
         dots = _dots(
-            body_ptr, vec_ptr + head * vec_stride, _Layout(((0,), (1,)), mat_layout.to_lanes, mat_layout.from_lanes), vec_stride, row, (rows, body),
+            body_ptr, vec_ptr + head * vec_stride, mat_layout, vec_stride, row < rows, body,
             first, steps, SIDES, LAYERS,
         )  # fmt: skip
         dots += tl.sum(mat.to(dots.dtype) * vec.to(dots.dtype), 2, keep_dims=True)
     else:
         row = block * SIDES[0] + _range(SIDES[0], 1, 3)
         dots = _dots(
-            mat_ptr, vec_ptr, mat_layout, vec_stride, row, sizes, first, steps, SIDES, LAYERS
-        )
+            mat_ptr + row * stride, vec_ptr, mat_layout, vec_stride, row < rows, cols,
+            first, steps, SIDES, LAYERS,
+        )  # fmt: skip
     return row, dots
 
 
@@ -955,31 +981,38 @@ def _gemskit_addmv_total(
     _finish(y_ptr, bias_ptr, bias_stride, row, rows, dots, beta, alpha, BIAS)
 
 
-def _addmv_tile(mat: _View, peel: bool) -> _Tile:
+def _columns_tile(mat: _View) -> _Tile:
+    """For a matrix stored by columns. Vectors take a cache line of each, and many columns at once.
+    Scalar loads give every thread rows of its own, and take a register each, so there are fewer."""
+    rows, cols = mat.sizes
+    height, elements, warps = (
+        (128 // mat.itemsize, 8192, 8) if mat.alignment > 2 else (512, 2048, 4)
+    )
+    height = _fit(rows, max(height, elements // _fit(cols)))
+    width = _fit(cols, elements // height)
+    layers = _fit(width // 2, 4)
+    return _Tile((height, width // layers), layers, warps)
+
+
+def _rows_tile(mat: _View, peel: bool) -> _Tile:
+    """For a matrix stored by rows: 32 elements to a thread as vectors, or 16 as scalars."""
     rows, cols = mat.sizes
     vectors = peel or mat.alignment > 2
-    per_thread = 32 if vectors else 16  # without vectors, each element takes a register of its own
-    if mat.order[0] == 0:  # stored by columns: a cache line of each, or rows for every thread
-        warps = 8 if vectors else 4
-        elements = 32 * warps * per_thread
-        height = _fit(rows, max(128 // mat.itemsize if vectors else 512, elements // _fit(cols)))
-        width = _fit(cols, elements // height)
-    else:
-        warps, elements = 4, 128 * per_thread
-        width = min(_fit(cols) if mat.small else _side(cols, 128 if vectors else 32), 1024)
-        height = elements // width  # rows share the loads of vec
-        if width == 1024 and rows >= 512:  # but fewer of them may fill the GPU without parts
-            height = _fit(rows // 1024, height)
-        width = _fit(cols, elements // height)
-    layers = min(2 if vectors and width < 256 and mat.order[0] == 1 else 4, width)
-    return _Tile((height, width // layers), layers, warps)
+    elements = 4096 if vectors else 2048
+    width = min(_fit(cols) if mat.small else _side(cols, 128 if vectors else 32), 1024)
+    height = elements // width  # these rows share the loads of vec
+    if width == 1024 and rows >= 512 and not peel:  # with fewer, 1,024 blocks need no parts
+        height = _fit(rows // 1024, height)
+    width = _fit(cols, elements // height)
+    layers = _fit(width // 2, 2 if vectors and width < 256 else 4)  # each with runs of its own
+    return _Tile((height, width // layers), layers)
 
 
 def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> _Launcher:
     view = _view(mat, 1)
     rows, cols = view.sizes
     peel = cols >= 1024 and mat.stride(1) == 1 and view.alignment * view.itemsize < 8
-    tile = _addmv_tile(view, peel)
+    tile = _columns_tile(view) if view.order[0] == 0 else _rows_tile(view, peel)
     height, width = tile.sides[0], tile.sides[1] * tile.layers
     blocks = 8 * _cdiv(rows, 8 * height) if peel else _cdiv(rows, height)
     # With too few warps to fill the GPU, cut the columns too, while sums stays under 2% of mat.
@@ -1109,9 +1142,9 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
         return _Tile((*_grow((1, 1), 2048, dx, dy), 1), min(readers, 4), 8 if readers > 2 else 4)
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
     threads = _fit(readers * dy.itemsize // 12, 32)
-    layers = 1 if threads == 1 and dy.itemsize == 2 else min(_cdiv(readers, threads), 4)
-    elements = 2048 // dy.itemsize // threads
-    rows = _fit(dx.sizes[0], min(8, elements))  # which share the search for each input's readers
+    layers = 1 if threads == 1 else min(_cdiv(readers, threads), 4)
+    elements = (1024 if readers == 1 else 512) // threads  # few, as each takes a loop of its own
+    rows = _fit(dx.sizes[0], 4)  # which share the search for each input's readers
     return _Tile((*_grow((rows, 1), elements, dx), threads), layers)
 
 
@@ -1161,28 +1194,26 @@ def _gemskit_slice_backward(
 
 
 def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> _Launcher:
-    dy_view = _view(dy, dim, dim + 1)
-    outer, count, inner = dy_view.sizes
-    if step == 1 and len((merged := _view(dy, dim, dy.dim())).walks[1]) == 1:
+    dy_view, merged = _view(dy, dim, dim + 1), _view(dy, dim, dy.dim())
+    if step == 1 and len(merged.walks[1]) == 1:
         # The axis and the dims behind it are one run, so slice that: it pads less and aligns more.
-        dy_view, count, length, start, inner = (
-            merged,
-            count * inner,
-            length * inner,
-            start * inner,
-            1,
-        )
+        behind = dy_view.sizes[2]
+        dy_view, length, start = merged, length * behind, start * behind
+    outer, count, inner = dy_view.sizes
     dx_view = _dense((outer, length, inner), dy.itemsize)
-    along = math.gcd(_alignment(1, dy_view), start, 8 if step == 1 else 1)
+    along = math.gcd(_alignment(1, dy_view), start) if step == 1 else 1  # a vector along the axis
     if dy_view.order[0] == 1:
         dy_view = dy_view._replace(alignment=along)
+    constant_step = step == 1 or (step <= 4 and not dx_view.small)  # quicker to divide by
     tile = _copy_tile(dx_view, dy_view)
+    if step > 1 and dy.itemsize == 2 and not _transposed(dx_view, dy_view):
+        tile = tile._replace(warps=2)  # most loads are masked, so a thread needs twice as many
     return _bind(
         _gemskit_slice_backward, _programs(dx_view.sizes, tile.sides), tile,
         reach=max(dx_view.reach, dy_view.reach), sizes=_sizes(dx_view, dy_view),
         dx_layout=dx_view.layout, dy_layout=dy_view.layout,
         count=_aligned(count, along), start=_aligned(start, along),
-        step=tl.constexpr(step) if step <= (1 if dx_view.small else 4) else step,  # quick to divide by
+        step=tl.constexpr(step) if constant_step else step,
     )  # fmt: skip
 
 
@@ -1245,18 +1276,15 @@ def _gemskit_unfold_backward_overlapping(
 
 
 def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
-    loads = 128 * 64 // dy.itemsize  # 64 bytes in flight for each thread
+    """64 bytes of loads in flight for each thread, from up to 8 taps at once."""
+    _, _, pitch, inner = dx.sizes
     layers = _fit(taps, 8) if dy.small else _cdiv(taps, _cdiv(taps, 8))  # 9 taps are 5 and 4
-    elements = max(loads // _fit(layers), 128 * dy.alignment)
-    if taps > 8 and dx.reach < 2048 * elements:  # too few results to fill the GPU: share out taps
-        elements = 64
-        layers = _fit(taps, loads // elements)
-    # Hops shorter than a 32-byte sector share each one that they load, so they go in one box.
-    hops = (
-        _fit(taps, 8)
-        if dy.order[0] == 2 and dx.sizes[2] * dy.itemsize < 32 and dx.sizes[3] > 1
-        else 1
-    )
+    elements = 128 * max(64 // dy.itemsize // _fit(layers), dy.alignment)
+    if taps > 8 and dx.reach < 2048 * elements:  # too few boxes to fill the GPU: share out taps
+        elements, layers = 64, _fit(taps, 64)
+    hops = 1
+    if dy.order[0] == 2 and inner > 1 and pitch * dy.itemsize < 32:
+        hops = _fit(taps, 8)  # they load from the same 32-byte sectors, so they go in one box
     return _Tile(_grow((1, hops, 1, 1), elements, dx, dy, least=32), layers)
 
 

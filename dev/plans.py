@@ -1,0 +1,112 @@
+"""What kernels_nvidia.py plans and compiles, found without a GPU. Prints JSON for test_nvidia.py.
+
+python dev/plans.py limits [--arch 80]   a seeded sample, with each kernel's largest tiles
+python dev/plans.py ptx                  a few workloads, whose PTX the tests read
+python dev/plans.py variants             how many kernels a changing size would compile
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+import random
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import offline  # first: it turns Triton's interpreter off, and finds gemskit
+
+# isort: split
+import draw
+import workloads
+from workloads import Workload
+
+import gemskit
+
+DTYPES = ["float16", "bfloat16", "float32", "float64"]
+READ = {"attention", "vocab-50257", "tall", "odd", "x2", "rope-half", "patchtst", "image-patches"}
+
+
+def tiles_of(workload: Workload) -> list[tuple[str, int]]:
+    """The name of each kernel that a call would launch, and the elements in its tile."""
+    found = []
+
+    def bind(kernel: Any, programs: int, tile: Any, reach: float, **named: Any) -> Any:
+        layers = kernels._fit(tile.layers) * named.get("FACTOR", 1)
+        found.append((kernel.fn.__name__, math.prod(tile.sides) * layers))
+        return lambda *tensors: None
+
+    kernels = gemskit._load("nvidia")
+    with offline.compile_only("nvidia"), mock.patch.object(kernels, "_bind", bind):
+        offline.call(workload)
+    return found
+
+
+def sample() -> list[Workload]:
+    """For each kernel and dtype the call with the largest tile, and a few calls besides.
+
+    Among equals a transposed call wins, since its tile passes through shared memory.
+    """
+    calls = [*draw.calls(0, 400), *workloads.load()]
+    for op in ("softmax", "softmax_backward"):
+        calls += [Workload(op, "", "", [512, n], "swapped", 1) for n in (512, 1024, 4096)]
+    calls = [
+        dataclasses.replace(call, dtype=dtype, half_to_float=False)
+        for call in calls
+        for dtype in DTYPES
+    ]
+    largest: dict[tuple[str, str], tuple[tuple[int, bool], Workload]] = {}
+    for call in calls:
+        for kernel, elements in tiles_of(call):
+            rank = elements, call.layout in ("swapped", "channels_last")
+            if (kernel, call.dtype) not in largest or rank > largest[kernel, call.dtype][0]:
+                largest[kernel, call.dtype] = rank, call
+    return [call for _, call in largest.values()] + random.Random(0).sample(calls, 8)
+
+
+def limits(arch: int) -> Iterator[dict[str, Any]]:
+    for call in sample():
+        with offline.compile_only("nvidia", arch) as launches:
+            offline.call(call)
+        for launch in launches:
+            metadata = launch.compiled.metadata
+            used = {"shared": metadata.shared, "threads": 32 * metadata.num_warps}
+            yield {"kernel": metadata.name, "dtype": call.dtype, "call": str(call)} | used
+
+
+def ptx() -> dict[str, str]:
+    chosen = [call for call in workloads.load() if call.name in READ and call.group == "tuned"]
+    with offline.compile_only("nvidia") as launches:
+        for call in chosen:
+            offline.call(call)
+    return {
+        f"{call.op} {call.name}": launch.compiled.asm["ptx"]
+        for call, launch in zip(chosen, launches, strict=True)
+    }
+
+
+def variants() -> dict[str, int]:
+    """For every n up to 1,024, as a length and as a window, in small and in large calls."""
+    kernels, counts = gemskit._load("nvidia"), {}
+    for op in gemskit._OPS:
+        for scale, rows in (("small", 8), ("large", 2**16)):
+            with offline.compile_only("nvidia"), mock.patch.object(kernels, "_compile") as compiles:
+                for n in range(1, 1025):
+                    shape = [rows, n] if op == "addmv" else [2, rows // 2, n]
+                    if op == "unfold_backward":
+                        shape = [2, rows // 8, 4 * n]
+                    options: Any = {"output_size": 2 * n, "end": n, "size": n, "step": n // 2 + 1}
+                    offline.call(Workload(op, "", "float16", shape, dim=2, **options))
+            counts[f"{op} {scale}"] = compiles.call_count
+    return counts
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=["limits", "ptx", "variants"])
+    parser.add_argument("--arch", type=int, default=offline.H100, help="a compute capability")
+    args = parser.parse_args()
+    reports = {"limits": lambda: list(limits(args.arch)), "ptx": ptx, "variants": variants}
+    print(json.dumps(reports[args.what]()))

@@ -1,0 +1,84 @@
+"""kernels_nvidia.py on cards that are not here, in its PTX, and in the ways that it launches."""
+
+import functools
+import json
+import re
+from unittest import mock
+
+import pytest
+import torch
+from examples import ROOT, each_op, matrix, python
+from torch.testing import assert_close
+
+import gemskit
+from test_gemskit import DEVICE, gpu, served_by
+
+KERNELS = set(re.findall(r"def (_gemskit_(?!trial)\w+)", (ROOT / "kernels_nvidia.py").read_text()))
+
+
+@functools.cache
+def plans(*args):
+    return json.loads(python(ROOT, "dev/plans.py", *args).splitlines()[-1])
+
+
+@pytest.mark.parametrize("arch", [75, 80, 89, 90, 120])
+def test_every_kernel_fits_a_card_with_64_kb_of_shared_memory(arch):
+    launches = plans("limits", "--arch", str(arch))
+    assert len({(x["kernel"], x["dtype"]) for x in launches}) == 4 * len(KERNELS)
+    assert [x for x in launches if x["shared"] > 64 * 1024 or x["threads"] > 1024] == []
+
+
+def test_the_main_paths_move_16_bytes_at_a_time():
+    for workload, ptx in plans("ptx").items():
+        gathers, few_results = workload == "upsample_nearest1d x2", workload.startswith("addmv")
+        assert gathers or re.search(r"ld\.global\S*\.v4", ptx), workload
+        assert few_results or re.search(r"st\.global\S*\.v4", ptx), workload
+
+
+def test_only_the_board_takes_atomics_and_only_strong_accesses_touch_it():
+    for workload, ptx in plans("ptx").items():
+        atomics = set(re.findall(r"\b(?:atom|red)\.\S+", ptx))
+        if "vocab" in workload:
+            assert atomics and all(".relaxed." in x and ".exch." in x for x in atomics)
+            assert "ld.volatile.global" in ptx
+            assert not re.search(r"st\.global\.b32", ptx), (
+                "these results are half; the board is not"
+            )
+        else:
+            assert not atomics, workload
+
+
+def test_a_changing_size_or_window_shares_few_compiles():
+    for name, count in plans("variants").items():
+        assert 0 < count <= (16 if name.endswith("small") else 64), name
+
+
+def test_a_card_before_sm_70_fails_the_trial():
+    with mock.patch.object(torch.cuda, "get_device_capability", return_value=(6, 1)):
+        with pytest.raises(RuntimeError, match=r"sm_61.*sm_70"):
+            gemskit._load("nvidia").trial(mock.Mock(is_cuda=True))
+
+
+@gpu
+@each_op
+@pytest.mark.parametrize("raw", [False, True])
+def test_both_launches_on_aligned_and_unaligned_pointers(ours, theirs, raw):
+    buffer, kernels = matrix(1, 41)[0], gemskit._load("nvidia")
+    with served_by("nvidia", _SMALL=0, _RAW_LAUNCH=raw and kernels._RAW_LAUNCH) as paths:
+        torch.use_deterministic_algorithms(False)
+        for offset in (1, 0, 0, 1):  # one plan serves all four
+            x = buffer[offset : offset + 40].view(5, 8)
+            assert_close(ours(x), theirs(x))
+    assert paths
+
+
+@gpu
+@pytest.mark.parametrize("shape, dim", [((300, 50257), 1), ((2, 2**22), 1), ((8192, 520), 0)])
+def test_a_part_scanned_by_an_impatient_neighbour_has_the_same_bits(shape, dim):
+    x, results = torch.randn(shape, device=DEVICE), []
+    for knobs in ({}, {"_PATIENCE": 0}):
+        with served_by("nvidia", **knobs) as paths:
+            y = gemskit.log_softmax(x, dim)
+            results.append(torch.stack([y, gemskit.log_softmax_backward(x, y, dim)]))
+        assert len(paths) == 2 and all("split" in path for path in paths)
+    assert torch.equal(*results)
