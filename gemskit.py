@@ -735,7 +735,7 @@ def _run(name: str, tensors: tuple[Tensor, ...], *options: Any) -> Tensor:
     if route == "kernel" and (plan := _plan(name, tensors, options)):
         return plan.run(tensors)
     if route == "autograd" and (plan := _plan(name, tensors, options)):
-        return _apply(*plan.expand(tensors), plan)
+        return _apply(*tensors, plan)
     call = _untraced(_OPS[name].describe, *tensors, *options)
     if route == "dispatcher" and not call.dtype.is_complex:  # the gradients do not conjugate
         return _OPS[name].registered(*call.args)
@@ -797,22 +797,17 @@ class _Plan:
     """All that a call's shapes, strides, dtypes and options decide. It holds no tensor."""
 
     op: _Op
-    options: tuple  # the arguments after the tensors, in the form of the schema
-    allocate: Callable[[Tensor], Tensor]  # the result, given the first tensor
-    launch: _Launcher
+    options: tuple  # in the form of the schema
     shape: tuple[int, ...]  # of the result
     dtype: torch.dtype
-    spans: list[tuple[int, int]]  # each tensor's place among them, and its _span
-    broadcast: torch.Size | None  # the shape to which the first tensor expands
-
-    def expand(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        if self.broadcast is None:
-            return tensors
-        return tensors[0].expand(self.broadcast), *tensors[1:]
+    allocate: Callable[[Tensor], Tensor]  # the result, on the device of the tensor that it is given
+    launch: _Launcher
+    spans: list[tuple[int, int]]  # (i, the bytes of storage that tensors[i] needs)
+    broadcast: torch.Size | None  # the shape to which tensors[0] expands; no other tensor does
 
     def run(self, tensors: tuple[Tensor, ...], out: Tensor | None = None) -> Tensor:
         if self.broadcast is not None:
-            tensors = self.expand(tensors)
+            tensors = tensors[0].expand(self.broadcast), *tensors[1:]
         if out is None:
             out = self.allocate(tensors[0])
         self.launch(out, *tensors)
@@ -831,32 +826,35 @@ class _Plan:
         return out.is_contiguous() and _room(out) >= out.nbytes and not _frozen(out)
 
 
-_plans: dict[tuple, _Plan | None] = {}
+_plans: dict[tuple, _Plan | None] = {}  # None for a call that aten serves
 
 
 def _plan(name: str, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | None:
     """`_make_plan`, remembered, since the checks cost more than a launch."""
     key: tuple = (name,)
     try:
-        for tensor in tensors:
-            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
         for option in options:  # with types, or 5.0 would pass for a 5 seen before
-            if isinstance(option, _SIZES):
-                key += len(option), *option, *map(type, option)
+            if type(option) is int or option is None:
+                key += (option,)
+            elif isinstance(option, _SIZES):
+                key += list, len(option), *option, *map(type, option)
             else:
                 key += type(option), option
-        plan: Any = _plans.get(key, False)  # False for a new call, None for one that aten serves
+        flat_options = key
+        for tensor in tensors:
+            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+        plan: Any = _plans.get(key, False)  # False for a new call
     except (RuntimeError, TypeError):  # shapeless or unhashable: the op says what is wrong
         return _make_plan(_OPS[name], tensors, options)
-    if plan:
-        for place, span in plan.spans:
-            if _room(tensors[place]) < span:  # the op will say so
+    if plan:  # the one check whose answer the key does not hold
+        for i, span in plan.spans:
+            if _room(tensors[i]) < span:
                 return None
     elif plan is False:
         plan = _make_plan(_OPS[name], tensors, options)
         if len(_plans) >= 4096:
             _plans.clear()
-        if not any(map(torch.is_tensor, key)):  # a tensor given as a number may change in place
+        if not any(map(torch.is_tensor, flat_options)):  # whose value could change in place
             _plans[key] = plan
     return plan
 
@@ -865,21 +863,22 @@ def _make_plan(op: _Op, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | 
     """None if no kernel takes the call."""
     call = op.describe(*tensors, *options)
     first, shape, dtype = call.args[0], tuple(call.shape), call.dtype
-    file = _choose(first.device)[1]
-    if not (file and hasattr(file, op.name) and {first.dtype, dtype} <= file.DTYPES):
+    _, file = _choose(device := first.device)
+    planner = getattr(file, op.name, None)
+    if not (file and planner and first.dtype in file.DTYPES and dtype in file.DTYPES):
         return None
-    if not (first.is_floating_point() or first.dtype in op.integers):
+    if not (dtype.is_floating_point or dtype in op.integers):
         return None
     launch: _Launcher = _zero
     if first.numel() and all(shape):
-        launch = _on_device(first.device, call.kernel(getattr(file, op.name)))
+        launch = _on_device(device, call.kernel(planner))
     allocate: Callable = functools.partial(Tensor.new_empty, size=shape, dtype=dtype)
-    alike = first.shape == shape and first.dtype == dtype and first.is_contiguous()
-    if alike and {0, 1}.isdisjoint(shape):  # or it may have odd strides, which would be copied
-        allocate = torch.empty_like  # quicker
+    if first.shape == shape and first.dtype == dtype and first.is_contiguous():
+        if 0 not in shape and 1 not in shape:  # such a dim may have any stride, which it would copy
+            allocate = torch.empty_like  # a microsecond quicker
     spans = list(enumerate(map(_span, tensors)))
     broadcast = None if first is tensors[0] else first.shape
-    return _Plan(op, call.args[op.count :], allocate, launch, shape, dtype, spans, broadcast)
+    return _Plan(op, call.args[op.count :], shape, dtype, allocate, launch, spans, broadcast)
 
 
 def _zero(out: Tensor, *_: Tensor) -> Tensor:
@@ -975,7 +974,10 @@ def _save(ctx: Any, op: _Op, tensors: tuple[Tensor, ...], options: tuple, result
 
 
 class _Function(torch.autograd.Function):
-    """Takes (*tensors, plan), for a quarter of the host time of a registered op's gradient."""
+    """Takes (*tensors, plan), for a quarter of the host time of a registered op's gradient.
+
+    The gradient of a broadcast tensor has the larger shape, and autograd sums it back.
+    """
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
