@@ -601,6 +601,7 @@ PEELED = "softmax_split peel", "softmax_backward_split peel"
 STRETCHED = "upsample_nearest1d", "upsample_nearest1d_backward"
 EXACT = "upsample_nearest1d", "upsample_nearest1d_backward_exact"
 DISJOINT, OVERLAPPING = "unfold_backward_disjoint", "unfold_backward_overlapping"
+CROPPED = (Layout(), Layout(steps=((1, 0), (1, 1)), offset=1), Layout())  # addmv's mat[:, 1:]
 CROWDED = ("_INT32_REACH", "_multiprocessors", "_PATIENCE")
 
 # A path of kernels_nvidia.py, but for its flag `log`, and a call that takes it. The calls lie on
@@ -624,6 +625,7 @@ PATHS = [
     ("addmv bias", Case("addmv", [[70], [70, 200], [200]], {"beta": 0.1, "alpha": 0.1}, float64)),
     ("addmv bias", transposed("addmv", [[1001], [1001, 9], [9]], {})),
     ("addmv bias peel", Case("addmv", [[], [37, 2001], [2001]], {}, float16)),
+    ("addmv bias peel", Case("addmv", [[9], [9, 1024], [1024]], {}, layouts=CROPPED)),
     ("addmv_parts", Case("addmv", [[], [3, 4104], [4104]], {}, float16)),
     ("addmv_parts peel", Case("addmv", [[9], [9, 4101], [4101]], {"beta": -2, "alpha": 3})),
     ("addmv_total", transposed("addmv", [[72], [72, 1100], [1100]], {"beta": 0})),

@@ -3,11 +3,13 @@
 import functools
 import json
 import re
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 import torch
-from examples import ROOT, each_op, matrix, python
+from examples import ROOT, each_op, matrix
 from torch.testing import assert_close
 
 import gemskit
@@ -18,7 +20,8 @@ KERNELS = set(re.findall(r"def (_gemskit_(?!trial)\w+)", (ROOT / "kernels_nvidia
 
 @functools.cache
 def plans(*args):
-    return json.loads(python(ROOT, "dev/plans.py", *args).splitlines()[-1])
+    command = [sys.executable, ROOT / "dev/plans.py", *args]
+    return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
 
 
 @pytest.mark.parametrize("arch", [75, 80, 89, 90, 120])
@@ -50,7 +53,7 @@ def test_only_the_board_takes_atomics_and_only_strong_accesses_touch_it():
 
 def test_a_changing_size_or_window_shares_few_compiles():
     for name, count in plans("variants").items():
-        assert 0 < count <= (16 if name.endswith("small") else 64), name
+        assert 0 < count <= (16 if name.endswith("small") else 40), name
 
 
 def test_a_card_before_sm_70_fails_the_trial():
