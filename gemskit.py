@@ -55,6 +55,7 @@ import torch.fx
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
+from torch.torch_version import TorchVersion
 from torch.utils._contextlib import _DecoratorContextManager
 
 __version__ = "0.1.0"
@@ -195,7 +196,7 @@ def enable(ops: _Names = None, *, include: _Names = None, exclude: _Names = None
     is FlagGems' word for `ops`, and as there it overrides `exclude`. Needs torch 2.9.
     """
     names = _select(ops, include, exclude)
-    _want(names, names)
+    _want(names, who=names)  # so a repeated call adds nothing
 
 
 def disable() -> None:
@@ -220,28 +221,31 @@ def backend(device_or_tensor: torch.device | str | int | Tensor) -> str:
 
 # ---- 2. What each op means -----------------------------------------------------------------------
 #
-# An op is one function that checks its arguments, tensors first, and describes the call. It reads
-# no data and launches nothing, so it serves eager calls, compilers and the switch alike. Beside it
-# is its gradient, which calls other ops through the `run` that it is handed.
+# An op's arguments are some tensors and then some options. The op is one function that checks them
+# and describes the call as a _Call. It reads no data and launches nothing, so it serves eager
+# calls, compilers and the switch alike. Beside it is its gradient, and _define joins the two. As in
+# the kernel files, x is an input, y a result, and dx and dy their gradients.
 #
-# Casts and mirrored slices come before the op, in a small _run_<op>. Whatever a public function
-# calls is marked torch.fx.wrap: fx records it as one node, so the checks see real tensors.
+# Part 3's _run(name, tensors, *options) runs an op. Casts and mirrored slices come before that, in
+# a small _run_<op>. Whatever a public function calls is marked torch.fx.wrap: fx records it as one
+# node, so the checks see real tensors.
 
 _aten = torch.ops.aten
 _SIZES = (list, tuple)  # torch.Size is a tuple
+_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
 _HALVES = (torch.float16, torch.bfloat16)
 _NARROW = (*_HALVES, torch.float32)  # what a kernel may widen, and what autocast recasts
 _Launcher = Callable[..., object]  # launch(out, *tensors) fills `out`
-_Run = Callable[..., Tensor]  # run(name, tensors, *options)
+_Run = Callable[..., Tensor]  # _run, or what stands for it while a compiler traces a gradient
 
 
 class _Call(NamedTuple):
-    """What an op makes of its arguments."""
+    """What an op makes of its arguments: a result, and two ways to compute it."""
 
-    args: tuple  # in the form of the op's schema
+    args: tuple  # checked, expanded, and in the form of the op's schema
     shape: Sequence[int]  # of the result
     dtype: torch.dtype
-    kernel: Callable[[Callable], _Launcher]  # asks a kernel file's planner for a launcher
+    kernel: Callable[[Callable], _Launcher]  # asks a kernel file's planner (part 5) for a launcher
     aten: Callable[[], Tensor]  # from the caller's own arguments, so that a trace fits new sizes
 
 
@@ -250,25 +254,19 @@ class _Op:
     name: str
     schema: str  # saved programs depend on it
     count: int  # of tensor arguments
-    describe: Callable[..., _Call]
-    gradient: Callable[..., tuple]  # (run, ctx, grad, *options), where ctx is filled by _save
-    saves: Callable[..., tuple]  # (needs, result, *tensors): what the needed gradients read
-    integers: tuple[torch.dtype, ...]  # the dtypes that it takes besides floats
+    describe: Callable[..., _Call]  # (*tensors, *options)
+    gradient: Callable[..., tuple]  # (run, ctx, grad, *options) -> one for each tensor; see _save
+    saves: Callable[..., tuple] = lambda *_: ()  # (needs, result, *tensors) -> what gradient reads
+    integers: tuple[torch.dtype, ...] = ()  # the dtypes that kernels take besides floats
     registered: Any = None  # its overload in torch.ops.gemskit
 
 
 _OPS: dict[str, _Op] = {}
 
 
-def _define(
-    signature: str,
-    describe: Callable[..., _Call],
-    gradient: Callable[..., tuple],
-    saves: Callable[..., tuple] = lambda *_: (),
-    integers: tuple[torch.dtype, ...] = (),
-) -> None:
+def _define(signature: str, describe: Callable, gradient: Callable, **fields: Any) -> None:
     name, count = signature.split("(")[0], signature.count("Tensor ")
-    _OPS[name] = _Op(name, f"{signature} -> Tensor", count, describe, gradient, saves, integers)
+    _OPS[name] = _Op(name, f"{signature} -> Tensor", count, describe, gradient, **fields)
 
 
 # softmax and log_softmax
@@ -277,8 +275,8 @@ def _define(
 @torch.fx.wrap
 def _run_softmax(name: str, input: Tensor, dim: int, half_to_float: Any, dtype: Any) -> Tensor:
     if half_to_float is False and dtype is None and not torch.is_autocast_enabled():
-        return _run(name, (input,), dim, None)
-    if isinstance(half_to_float, torch.dtype) and dtype is None:
+        return _run(name, (input,), dim, None)  # the usual call, which has no cast
+    if isinstance(half_to_float, torch.dtype) and dtype is None:  # `dtype` came third
         half_to_float, dtype = False, half_to_float
     if half_to_float not in (True, False, None):
         raise TypeError(f"half_to_float must be True or False, not {half_to_float!r}")
@@ -297,7 +295,8 @@ def _run_softmax(name: str, input: Tensor, dim: int, half_to_float: Any, dtype: 
 def _softmax(aten: Callable, input: Tensor, dim: int, dtype: torch.dtype | None) -> _Call:
     _check_tensors(input=input)
     _check_float("input's dtype", input.dtype)
-    axis = _axis(dim := _integer("dim", dim), input.dim())
+    dim = _integer("dim", dim)
+    axis = _axis(dim, input.dim())
     return _Call(
         args=(input, dim, dtype),
         shape=input.shape,
@@ -315,10 +314,12 @@ def _softmax_gradient(run: _Run, ctx: Any, grad: Tensor, dim: int, dtype: Any) -
 def _softmax_backward(aten: Callable, dy: Tensor, y: Tensor, dim: int, dtype: Any) -> _Call:
     _check_tensors(output=y, grad_output=dy)
     _check_float("output's dtype", y.dtype)
-    _check_float("input_dtype", dtype := y.dtype if dtype is None else dtype)
+    dtype = y.dtype if dtype is None else dtype
+    _check_float("input_dtype", dtype)
     if dy.shape != y.shape:
         raise RuntimeError(f"grad_output has shape {list(dy.shape)}, not {list(y.shape)}")
-    axis = _axis(dim := _integer("dim", dim), y.dim())
+    dim = _integer("dim", dim)
+    axis = _axis(dim, y.dim())
 
     def in_the_wider_dtype() -> Tensor:
         wide = torch.promote_types(y.dtype, dtype)
@@ -335,8 +336,9 @@ def _softmax_backward(aten: Callable, dy: Tensor, y: Tensor, dim: int, dtype: An
 
 def _softmax_backward_gradient(run: _Run, ctx: Any, grad: Tensor, dim: int, dtype: Any) -> tuple:
     """Of y * (dy - sum(dy * y)), which is symmetric in dy and `grad`."""
-    (dy, y), of_y = ctx.saved_tensors, None
+    dy, y = ctx.saved_tensors
     of_dy = run("softmax_backward", (grad.to(y.dtype), y), dim, y.dtype)
+    of_y = None
     if ctx.needs_input_grad[1]:
         grad, dy, y = _widen(grad), _widen(dy), _widen(y)
         of_y = grad * (dy - (dy * y).sum(dim, True)) - dy * (grad * y).sum(dim, True)
@@ -345,10 +347,9 @@ def _softmax_backward_gradient(run: _Run, ctx: Any, grad: Tensor, dim: int, dtyp
 
 def _log_softmax_backward_gradient(run: _Run, ctx: Any, grad: Tensor, dim: int, _: Any) -> tuple:
     """Of dy - exp(y) * sum(dy)."""
-    (dy, y), of_y = ctx.saved_tensors, None
+    dy, y = ctx.saved_tensors
     weighted = grad * _widen(y).exp()
-    if ctx.needs_input_grad[1]:
-        of_y = -weighted * _widen(dy).sum(dim, True)
+    of_y = -weighted * _widen(dy).sum(dim, True) if ctx.needs_input_grad[1] else None
     return grad - weighted.sum(dim, True), of_y
 
 
@@ -403,19 +404,24 @@ def _addmv(input: Tensor, mat: Tensor, vec: Tensor, given_beta: Any, given_alpha
     beta, alpha = _number("beta", given_beta), _number("alpha", given_alpha)
     if (isinstance(beta, complex) or isinstance(alpha, complex)) and not mat.is_complex():
         raise RuntimeError(f"beta and alpha must be real for {mat.dtype}: {beta} and {alpha}")
-    if mat.is_floating_point():
+    if mat.is_floating_point():  # unlike float(), this keeps a compiler's symbol symbolic
         beta, alpha = beta * 1.0, alpha * 1.0
     bias = _expand("input", input, [mat.size(0)])
 
     def kernel(planner: Callable) -> _Launcher:
         if alpha and mat.numel():
             return planner(bias, mat, vec, beta, alpha)
-        return (lambda out, bias, *_: torch.mul(bias, beta, out=out)) if beta else _zero
+        if beta:  # there is no product to compute
+            return lambda out, bias, *_: torch.mul(bias, beta, out=out)
+        return _zero
 
     def aten() -> Tensor:
-        scalars = {"beta": _traced(given_beta, beta), "alpha": _traced(given_alpha, alpha)}
         bias = input.expand(mat.size(0))  # or an empty mat would give a result of input's shape
-        if scalars["alpha"] is alpha and alpha == 0:  # aten reads mat even so, for some dtypes
+        scalars = {
+            "beta": given_beta if _is_traced(given_beta) else beta,
+            "alpha": given_alpha if _is_traced(given_alpha) else alpha,
+        }
+        if not _is_traced(given_alpha) and alpha == 0:  # aten reads mat even so, for some dtypes
             return torch.addmv(bias, mat[:, :0], vec[:0], **scalars)
         return torch.addmv(bias, mat, vec, **scalars)
 
@@ -430,7 +436,7 @@ def _addmv_gradient(run: _Run, ctx: Any, grad: Tensor, beta: Any, alpha: Any) ->
         of_mat = torch.outer(grad, vec) if alpha else grad.new_zeros(grad.size(0), vec.size(0))
         of_mat = of_mat if alpha == 1 else of_mat * alpha
     if needs[2]:
-        unread = mat.new_empty(mat.size(1))
+        unread = mat.new_empty(mat.size(1))  # the input of an addmv whose beta is 0
         of_vec = run("addmv", (unread, mat.t(), grad), 0, alpha)
     return of_input, of_mat, of_vec
 
@@ -451,7 +457,7 @@ def _run_upsample(input: Tensor, output_size: Any, scales: Any) -> Tensor:
     return _run("upsample_nearest1d", (input,), output_size, scales)
 
 
-def _upsample(input: Tensor, output_size: Any, scales: Any) -> _Call:
+def _upsample(input: Tensor, output_size: Any, scales: Any = None) -> _Call:
     _check_tensors(input=input)
     if input.dim() != 3 or not input.size(1):
         raise RuntimeError(f"input must be (batch, channels > 0, length): {list(input.shape)}")
@@ -462,7 +468,7 @@ def _upsample(input: Tensor, output_size: Any, scales: Any) -> _Call:
         if output_size is None:
             return upsample(input, None, [scales])
         given = output_size[0] if isinstance(output_size, _SIZES) else output_size
-        return upsample(input, [_traced(given, outputs)], _tame(scales))
+        return upsample(input, [given if _is_traced(given) else outputs], _tame(scales))
 
     return _Call(
         args=(input, [outputs], scales),
@@ -477,7 +483,7 @@ def _upsample_gradient(run: _Run, ctx: Any, grad: Tensor, output_size: Any, scal
     return (run("upsample_nearest1d_backward", (grad,), output_size, ctx.input_shape, scales),)
 
 
-def _upsample_backward(dy: Tensor, output_size: Any, input_size: Any, scales: Any) -> _Call:
+def _upsample_backward(dy: Tensor, output_size: Any, input_size: Any, scales: Any = None) -> _Call:
     _check_tensors(grad_output=dy)
     sizes = _sizes("input_size", input_size)
     if len(sizes) != 3:
@@ -522,7 +528,7 @@ def _ratio(inputs: int, outputs: int, scales: float | None) -> float:
 
 
 def _tame(scales: float | None) -> float | None:
-    """Keep aten's indices from overflowing, by bounds that hold at any size that a trace meets."""
+    """`_ratio`'s bounds, for aten. They use no size, because a trace of the call meets new ones."""
     return scales and min(max(scales, 2.0**-32), 2.0**63)
 
 
@@ -553,7 +559,8 @@ def _run_slice(dy: Tensor, sizes: Any, dim: int, start: Any, end: Any, step: Any
 
 @torch.fx.wrap
 def _run_slice_into(out: Tensor, dy: Tensor, *options: Any) -> Tensor:
-    if (step := options[-1]) is None or _integer("step", step) >= 0:
+    step = options[-1]
+    if step is None or _integer("step", step) >= 0:
         return _run_into(out, "slice_backward", (dy,), *options)
     return _assign(out, _run_slice(dy, *options))
 
@@ -562,7 +569,8 @@ def _slice_backward(dy: Tensor, sizes: Any, dim: int, start: Any, end: Any, step
     _check_tensors(grad_output=dy)
     if not (sizes := _sizes("input_sizes", sizes)):
         raise IndexError(f"dim is {dim}, but input_sizes is empty: a 0-d tensor has no slices")
-    length = sizes[dim := _axis(_integer("dim", dim), len(sizes))]
+    dim = _axis(_integer("dim", dim), len(sizes))
+    length = sizes[dim]
     start, end = _bound("start", start, length, 0), _bound("end", end, length, length)
     step = _step(1 if step is None else step, length)
     shape = [*sizes[:dim], max(end - start + step - 1, 0) // step, *sizes[dim + 1 :]]
@@ -597,6 +605,7 @@ def _unfold_backward(dy: Tensor, sizes: Any, dim: int, size: int, step: int) -> 
 
 
 def _bound(name: str, bound: int | None, length: int, default: int) -> int:
+    """A slice's start or end, wrapped once and then clamped, as Python does."""
     bound = default if bound is None else _integer(name, bound)
     return max(bound + length, 0) if bound < 0 else min(bound, length)
 
@@ -647,6 +656,7 @@ def _check_float(name: str, dtype: torch.dtype) -> None:
 
 
 def _integer(name: str, value: Any) -> Any:
+    """An int, or a compiler's symbol for one."""
     if type(value) is int or isinstance(value, torch.SymInt):
         return value
     if not hasattr(value, "__index__"):
@@ -655,14 +665,14 @@ def _integer(name: str, value: Any) -> Any:
 
 
 def _number(name: str, value: Any) -> Any:
+    """A Python number that torch can take, or a compiler's symbol for one."""
     if isinstance(value, Tensor):
-        backward = value.requires_grad and torch.is_grad_enabled()
-        if backward or forward_ad.unpack_dual(value).tangent is not None:
+        needs_grad = value.requires_grad and torch.is_grad_enabled()
+        if needs_grad or forward_ad.unpack_dual(value).tangent is not None:
             raise TypeError(f"{name} must be a number: as a tensor it would get no gradient")
-    numbers = (int, float, complex, torch.SymInt, torch.SymFloat)
-    if not isinstance(value, numbers) and hasattr(value, "item"):  # a tensor, or one of numpy's
+    if not isinstance(value, _NUMBERS) and hasattr(value, "item"):  # a tensor, or one of numpy's
         value = value.item()
-    if not isinstance(value, numbers):
+    if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if isinstance(value, int) and not torch.compiler.is_compiling() and abs(value) >= 2**64:
         if abs(value) > sys.float_info.max:
@@ -682,6 +692,7 @@ def _sizes(name: str, values: Sequence[int]) -> list[int]:
 
 
 def _axis(dim: int, rank: int) -> int:
+    """`dim`, counted from the front. A 0-d tensor has one axis, as in aten."""
     rank = rank or 1
     if not -rank <= dim < rank:
         raise IndexError(f"dim must lie in [{-rank}, {rank - 1}], but is {dim}")
@@ -703,9 +714,9 @@ def _autocasts(tensor: Tensor) -> bool:
     return eligible and tensor.dtype in _NARROW
 
 
-def _traced(given: Any, checked: Any) -> Any:
-    """Under jit.trace a size is a tensor, which the trace follows only if aten gets it as one."""
-    return given if _tracer() and isinstance(given, Tensor) and not given.dim() else checked
+def _is_traced(number: Any) -> bool:
+    """Under jit.trace a size is a 0-d tensor, which stays a variable only if aten gets it so."""
+    return bool(_tracer()) and isinstance(number, Tensor) and number.dim() == 0
 
 
 # ---- 3. How a call runs --------------------------------------------------------------------------
@@ -721,12 +732,14 @@ def _traced(given: Any, checked: Any) -> Any:
 # there is none, they too end in aten.
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_transformed = torch._C._are_functorch_transforms_active
-_tracer = getattr(torch._C, "_get_tracing_state", lambda: None)  # torch is dropping jit.trace
+
+# What is watching. Every call asks, so these are torch's cheapest answers, mostly private ones.
+_transformed = torch._C._are_functorch_transforms_active  # torch.func
+_tracer = getattr(torch._C, "_get_tracing_state", lambda: None)  # jit.trace, which torch may drop
 _compiling = torch.compiler.is_dynamo_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._is_torch_function_mode_enabled
-_pre_dispatch_modes = torch._ops._len_torch_dispatch_stack_pre_dispatch  # come with a function mode
+_dispatch_modes = torch._C._len_torch_dispatch_stack  # make_fx, fake tensors
+_pre_dispatch_modes = torch._ops._len_torch_dispatch_stack_pre_dispatch  # export; slow to ask, but
+_function_modes = torch._C._is_torch_function_mode_enabled  # they always come with one of these
 
 
 @torch.fx.wrap
@@ -743,6 +756,7 @@ def _run(name: str, tensors: tuple[Tensor, ...], *options: Any) -> Tensor:
 
 
 def _run_into(out: Tensor, name: str, tensors: tuple[Tensor, ...], *options: Any) -> Tensor:
+    """`_run` with out=: straight into it if a kernel can, and otherwise through a temporary."""
     plan = _plan(name, tensors, options) if _route((*tensors, out)) == "kernel" else None
     if plan and plan.fits(out, tensors):
         torch.autograd.graph.increment_version(out)
@@ -758,7 +772,7 @@ def _route(tensors: tuple[Tensor, ...]) -> str:
     for tensor in tensors:
         if type(tensor) not in _PLAIN:
             return "aten"
-        try:  # the dispatcher gives real values to a lazy zero or a lazily negated tensor
+        try:  # the dispatcher copes with what is empty, meta, a lazy zero or lazily negated
             if route == "dispatcher" or not tensor.data_ptr() or tensor.is_neg():
                 route = "dispatcher"
             elif tensor.requires_grad and torch.is_grad_enabled():
@@ -822,7 +836,7 @@ class _Plan:
         for tensor in tensors[1:] if in_place else tensors:
             source = tensor.untyped_storage()
             if -source.nbytes() < source.data_ptr() - target.data_ptr() < target.nbytes():
-                return False
+                return False  # the storages overlap
         return out.is_contiguous() and _room(out) >= out.nbytes and not _frozen(out)
 
 
@@ -882,6 +896,7 @@ def _make_plan(op: _Op, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | 
 
 
 def _zero(out: Tensor, *_: Tensor) -> Tensor:
+    """The launcher of a call that has nothing to read or to write, which no kernel is given."""
     return out.zero_()
 
 
@@ -940,23 +955,25 @@ def _span(tensor: Tensor) -> int:
 
 
 def _assign(out: Tensor, result: Tensor) -> Tensor:
-    if _untraced(_check_out, out, result):
-        return out.copy_(result)
-    return torch.cat([result], out=out)  # resizes it, which resize_ would hide from jit.trace
+    if _untraced(_needs_resizing, out, result):
+        return torch.cat([result], out=out)  # jit.trace would not record a resize_
+    return out.copy_(result)
 
 
-def _check_out(out: Tensor, result: Tensor) -> bool:
-    """Whether `out` has the result's shape. If not, it must be empty."""
+def _needs_resizing(out: Tensor, result: Tensor) -> bool:
+    """Only an empty `out` may. Raises if `out` cannot take the result."""
     _check_tensors(result=result, out=out)
     if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
         raise RuntimeError("out= has no gradient, but an argument requires one")
     if not torch.compiler.is_compiling() and _frozen(out):
         raise RuntimeError("out is an inference tensor, and cannot change outside inference mode")
-    if out.numel() and out.shape != result.shape:
+    if not out.numel():
+        return out.shape != result.shape
+    if out.shape != result.shape:
         raise RuntimeError(f"out has shape {list(out.shape)}, not {list(result.shape)}")
-    if out.numel() and any(size > 1 and not out.stride(dim) for dim, size in enumerate(out.shape)):
+    if any(size > 1 and not out.stride(dim) for dim, size in enumerate(out.shape)):
         raise RuntimeError(f"out is expanded: its strides are {list(out.stride())}")
-    return out.shape == result.shape
+    return False
 
 
 def _frozen(out: Tensor) -> bool:
@@ -968,6 +985,7 @@ def _frozen(out: Tensor) -> bool:
 
 
 def _save(ctx: Any, op: _Op, tensors: tuple[Tensor, ...], options: tuple, result: Tensor) -> None:
+    """Fill `ctx` with all that an op's gradient may read."""
     ctx.save_for_backward(*op.saves(ctx.needs_input_grad, result, *tensors))
     ctx.op, ctx.options = op, options
     ctx.input_shape, ctx.input_dtype = tensors[0].shape, tensors[0].dtype
@@ -996,9 +1014,12 @@ _apply = super(torch.autograd.Function, _Function).apply  # type: ignore[attr-de
 
 
 def _register(op: _Op) -> None:
+    """Make torch.ops.gemskit.<name>, with its shape rule for compilers and its gradient."""
+
     @_uncompiled
     def real(*args: Any) -> Tensor:
-        plan = _plan(op.name, tensors := args[: op.count], args[op.count :])
+        tensors = args[: op.count]
+        plan = _plan(op.name, tensors, args[op.count :])
         return plan.run(tensors) if plan else op.describe(*args).aten().contiguous()
 
     def fake(*args: Any) -> Tensor:
@@ -1031,17 +1052,23 @@ for _op in _OPS.values():
 
 # ---- 4. The switch -------------------------------------------------------------------------------
 #
-# While an op is wanted, a Python function stands in torch's dispatcher in place of the device's own
-# kernel for each of aten's overloads of it. What has no plan is passed on to the kernel beneath.
+# An op is wanted by each `enable` and each open block that names it. While it is, a Python function
+# stands in torch's dispatcher in place of the device's own kernel for each of aten's overloads of
+# it. A call that has no plan is passed on to the kernel beneath.
 
 
 class _Overloads(NamedTuple):
+    """`translate` makes our options from aten's arguments, or None to leave the call to aten.
+
+    The dispatcher omits an argument that has its default, so `translate` or the op repeats that.
+    """
+
     names: list[str]  # in aten
-    translate: Callable[..., tuple | None]  # our options from aten's arguments; None declines
-    broadcasts: bool = True  # whether aten too expands a first tensor that is too small
+    translate: Callable[..., tuple | None] = lambda tensor, *options: options
 
 
 def _from_softmax(input: Tensor, dim: int, half_to_float: bool) -> tuple | None:
+    """aten widens only float16 on a GPU. Anything else is its error to raise, here and backward."""
     if not half_to_float:
         return dim, None
     return (dim, torch.float32) if input.is_cuda and input.dtype == torch.float16 else None
@@ -1056,7 +1083,7 @@ def _from_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) 
 def _from_addmv(
     input: Tensor, mat: Tensor, vec: Tensor, beta: Any = 1, alpha: Any = 1
 ) -> tuple | None:
-    return (beta, alpha) if alpha and mat.numel() else None
+    return (beta, alpha) if alpha and mat.numel() else None  # without a product no kernel runs
 
 
 _OVERLOADS = {
@@ -1069,19 +1096,12 @@ _OVERLOADS = {
         ["_log_softmax_backward_data", "_log_softmax_backward_data.out"], _from_softmax_backward
     ),
     "addmv": _Overloads(["addmv", "addmv.out", "addmv_"], _from_addmv),
-    "upsample_nearest1d": _Overloads(
-        ["upsample_nearest1d", "upsample_nearest1d.out"],
-        lambda input, output_size, scales=None: (output_size, scales),
-    ),
+    "upsample_nearest1d": _Overloads(["upsample_nearest1d", "upsample_nearest1d.out"]),
     "upsample_nearest1d_backward": _Overloads(
-        ["upsample_nearest1d_backward", "upsample_nearest1d_backward.grad_input"],
-        lambda dy, output_size, input_size, scales=None: (output_size, input_size, scales),
+        ["upsample_nearest1d_backward", "upsample_nearest1d_backward.grad_input"]
     ),
-    # aten builds the out= forms of these two from the plain ones.
-    "slice_backward": _Overloads(["slice_backward"], lambda dy, *options: options),
-    "unfold_backward": _Overloads(
-        ["unfold_backward"], lambda dy, *options: options, broadcasts=False
-    ),
+    "slice_backward": _Overloads(["slice_backward"]),  # aten builds its out= form from this,
+    "unfold_backward": _Overloads(["unfold_backward"]),  # and likewise here
 }
 
 _wanted: dict[object, frozenset[str]] = {}  # by whom: each `enable`, and each open block
@@ -1095,7 +1115,7 @@ class _Block(_DecoratorContextManager):
 
     def __init__(self, names: frozenset[str]) -> None:
         self.names = names
-        self.entries: list[object] = []  # one block may be entered again while it is open
+        self.entries: list[object] = []  # a token for each time that it is open: it may be nested
 
     def clone(self) -> "_Block":
         return _Block(self.names)
@@ -1103,7 +1123,8 @@ class _Block(_DecoratorContextManager):
     @_uncompiled
     def __enter__(self) -> Counter[str]:
         with _switch_lock:
-            _want(entry := object(), self.names)
+            entry = object()
+            _want(self.names, who=entry)
             self.entries.append(entry)
             return _counters.setdefault(entry, Counter())
 
@@ -1118,6 +1139,8 @@ class _Block(_DecoratorContextManager):
 
 @_uncompiled
 def _select(ops: _Names, include: _Names, exclude: _Names) -> frozenset[str]:
+    """The ops that `enable`'s arguments name."""
+
     def known(given: Iterable[str] | str) -> frozenset[str]:
         names = [given] if isinstance(given, str) else list(given)
         if unknown := [name for name in names if name not in _OPS]:
@@ -1133,7 +1156,7 @@ def _select(ops: _Names, include: _Names, exclude: _Names) -> frozenset[str]:
 
 
 @_uncompiled
-def _want(who: object, names: frozenset[str]) -> None:
+def _want(names: frozenset[str], who: object) -> None:
     if not hasattr(torch.library, "get_kernel"):
         version = torch.__version__
         raise RuntimeError(f"the switch needs torch 2.9, not {version}; direct calls work")
@@ -1166,11 +1189,12 @@ def _switch() -> None:
 
 
 def _dispatch_keys() -> list[str]:
-    """The devices to override. After torch.cuda.is_available(), a forked child could use no GPU."""
+    """The kinds of device to override."""
+    # Not torch.cuda.is_available(), after which a forked child could use no GPU.
     keys = ["CUDA"] if torch.backends.cuda.is_built() else []
     try:
         return keys if backend("cpu") == "aten" else [*keys, "CPU"]
-    except RuntimeError:  # GEMSKIT_BACKEND names a file that must be meant for a GPU
+    except RuntimeError:  # GEMSKIT_BACKEND names a file that cannot serve the CPU
         if not torch.cuda.device_count():
             raise
         return keys
@@ -1181,25 +1205,23 @@ def _override(name: str, overload_name: str, key: str) -> Callable[..., Tensor]:
     packet, _, variant = overload_name.partition(".")
     overload = getattr(getattr(_aten, packet), variant or "default")
     in_place = packet.endswith("_")
-    out_name = overload._schema.arguments[-1].name if variant else None
-    _, translate, broadcasts = _OVERLOADS[name]
-    count = _OPS[name].count
+    out_name = overload._schema.arguments[-1].name if variant else ""  # "out" or "grad_input"
+    translate, count = _OVERLOADS[name].translate, _OPS[name].count
     beneath = torch.library.get_kernel(overload, key)
 
     @_uncompiled
     def override(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-        out, scalars = args[0] if in_place else None, kwargs
-        if out_name:
-            out = (scalars := kwargs.copy()).pop(out_name)
-        tensors, plan = args[:count], None
+        tensors, keywords = args[:count], kwargs.copy()
+        out = args[0] if in_place else keywords.pop(out_name, None)
+        plan = None
         try:  # a subclass that is listening would hear calls that aten never makes
-            if not has_torch_function(tensors) and (options := translate(*args, **scalars)):
+            if not has_torch_function(tensors) and (options := translate(*args, **keywords)):
                 plan = _plan(name, tensors, options)
         except (IndexError, RuntimeError, ValueError):  # aten has its own error, or is lenient
-            _choose(tensors[0].device)  # but a forced backend that cannot start is no bad input
-        if not plan or plan.launch is _zero or (plan.broadcast and not broadcasts):
+            _choose(tensors[0].device)  # raises again if it was a forced backend that failed
+        if not plan or plan.launch is _zero or (out is not None and not plan.fits(out, tensors)):
             return pass_on(keys, args, kwargs)
-        if out is not None and not plan.fits(out, tensors):
+        if plan.broadcast and name == "unfold_backward":  # aten's alone does not broadcast
             return pass_on(keys, args, kwargs)
         with _switch_lock:
             for counter in _counters.values():
@@ -1212,10 +1234,10 @@ def _override(name: str, overload_name: str, key: str) -> Callable[..., Tensor]:
         except RuntimeError as error:
             if "has been invalidated" not in str(error):
                 raise
-        # It was another library's override, now gone, and torch shows only the topmost kernel. So
-        # step aside for this call, and come back on top of whatever is there.
+        # `beneath` was another library's override, now gone, and torch shows only the topmost
+        # kernel. So step aside for this call, and come back on top of whatever is there.
         with _switch_lock:
-            _running = torch.library.get_kernel(overload, key)  # or torch would free this override
+            _keep_alive = torch.library.get_kernel(overload, key)  # this override, which is running
             if name in _enabled:
                 _enabled.pop(name)._destroy()
             try:
@@ -1251,17 +1273,20 @@ _warned: set[str] = set()  # device types
 @functools.cache
 @_uncompiled
 def _choose(device: torch.device) -> tuple[str, ModuleType | None]:
+    """The backend's name and its kernel file, which has passed a trial launch on the device."""
     forced = os.environ.get("GEMSKIT_BACKEND")
     if forced and forced not in _BACKENDS:
         raise ValueError(f"GEMSKIT_BACKEND is {forced!r}; it must be one of {', '.join(_BACKENDS)}")
     if forced == "aten" or device.type == "meta":
         return "aten", None
     try:
-        if (name := _detect(device.type)) == "aten":
+        detected = _detect(device.type)
+        if detected == "aten":
             if forced:
                 raise RuntimeError("no kernel runs there. On a CPU, set TRITON_INTERPRET=1")
             return "aten", None
-        file = _load(name := forced or name)
+        name = forced or detected
+        file = _load(name)
         _untraced(_trial, file, device)
         return name, file
     except torch.cuda.OutOfMemoryError:  # no reason to give up on the device
@@ -1306,7 +1331,7 @@ def _detect(device_type: str) -> str:
     target = driver.active.get_current_target()
     if target.backend == "xpu" and isinstance(target.arch, int):  # Intel's arch is a dict
         return "kunlunxin"
-    if "torch_xmlir" in sys.modules or importlib.util.find_spec("torch_xmlir"):
+    if "torch_xmlir" in sys.modules or importlib.util.find_spec("torch_xmlir"):  # Kunlunxin's torch
         raise RuntimeError(f"Triton targets {target.backend}. Install Kunlunxin's Triton")
     return "nvidia" if target.backend == "cuda" else "aten"
 
@@ -1328,28 +1353,32 @@ def _load(name: str) -> ModuleType:
 def _trial(file: ModuleType, device: torch.device) -> None:
     """Launch one kernel, unseen by the caller's modes and transforms, and do not wait for it."""
     with contextlib.ExitStack() as stack:
+        if _interpreted():
+            _check_numpy()
+        else:  # a warm cache would hide that Triton cannot write to it, or has no compiler
+            cache = importlib.import_module("triton.runtime.cache")
+            cache.get_cache_manager("00").put("", "gemskit")  # an empty file, under any key
+            if not shutil.which(_compiler()):  # Triton may yet have one of its own
+                stack.enter_context(_empty_cache())
         stack.enter_context(torch._C.DisableTorchFunction())
         stack.enter_context(torch._C._DisableTorchDispatch())
         stack.enter_context(torch._C._DisableFuncTorch())
-        if _interpreted():  # this fault shows only in a kernel that has a loop
-            triton, numpy = map(importlib.import_module, ("triton", "numpy"))
-            if triton.__version__.startswith("3.6.") and _version(numpy) >= (2, 4):
-                raise RuntimeError("Triton 3.6 cannot interpret with this numpy. Install numpy<2.4")
-        else:  # a trial from Triton's cache would show neither that it can write nor build
-            cache = importlib.import_module("triton.runtime.cache")
-            cache.get_cache_manager("00").put("", "gemskit")
-            if not shutil.which(_compiler()):
-                stack.enter_context(_empty_cache())
         x = torch.zeros(64, dtype=torch.float32, device=device)
         _on_device(x.device, file.trial)(x)
 
 
-def _version(module: ModuleType) -> tuple[int, ...]:
-    return tuple(map(int, module.__version__.split(".")[:2]))
+def _check_numpy() -> None:
+    """For a fault that a trial would miss, since it shows only in a kernel that has a loop."""
+    import numpy
+    import triton
+
+    if triton.__version__.startswith("3.6.") and TorchVersion(numpy.__version__) >= "2.4":
+        raise RuntimeError("Triton 3.6 cannot interpret with this numpy. Install numpy<2.4")
 
 
 @contextlib.contextmanager
 def _empty_cache() -> Iterator[None]:
+    """Give Triton a temporary folder for its cache, so that it must build what it launches."""
     before = os.environ.get("TRITON_CACHE_DIR")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ["TRITON_CACHE_DIR"] = folder
@@ -1385,6 +1414,7 @@ def _remedy(cause: Exception) -> str:
 
 
 def _self_check() -> bool:
+    """Check each op on this machine's device. A CPU other than SpacemiT's needs the interpreter."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not platform.machine().startswith("riscv"):
         os.environ.setdefault("TRITON_INTERPRET", "1")

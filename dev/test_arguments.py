@@ -60,6 +60,15 @@ def test_a_cached_plan_lets_no_float_pass_in_any_kind_of_sequence(paths):
         gemskit.slice_backward(x, Sizes(5, 8.0), True, 0, 8, 1)
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (1, 8), (5, 1)])
+def test_a_broadcast_input_gets_a_gradient_of_its_own_shape(shape, paths):
+    x, weights = matrix().new_ones(shape, requires_grad=True), matrix(5, 16)
+    result = gemskit.slice_backward(x, [5, 16], 1, 1, None, 2)
+    [gradient] = torch.autograd.grad(result, x, weights)
+    assert_close(gradient, weights[:, 1::2].sum_to_size(shape))
+    assert paths
+
+
 @pytest.mark.parametrize("rows", [0, 1])
 def test_a_result_never_inherits_odd_strides(rows, paths):
     x = matrix().as_strided((rows, 8), (3, 1))
