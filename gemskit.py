@@ -404,8 +404,11 @@ def _addmv(input: Tensor, mat: Tensor, vec: Tensor, given_beta: Any, given_alpha
     beta, alpha = _number("beta", given_beta), _number("alpha", given_alpha)
     if (isinstance(beta, complex) or isinstance(alpha, complex)) and not mat.is_complex():
         raise RuntimeError(f"beta and alpha must be real for {mat.dtype}: {beta} and {alpha}")
-    if mat.is_floating_point():  # unlike float(), this keeps a compiler's symbol symbolic
-        beta, alpha = beta * 1.0, alpha * 1.0
+    if mat.is_floating_point() or mat.is_complex():
+        beta, alpha = beta * 1.0, alpha * 1.0  # unlike float(), this leaves a symbol symbolic
+    elif not torch.compiler.is_compiling():  # no guard on a symbol
+        if min(beta, alpha) < -(2**63) or max(beta, alpha) >= 2**63:
+            raise RuntimeError(f"beta or alpha would overflow {mat.dtype}: {beta} and {alpha}")
     bias = _expand("input", input, [mat.size(0)])
 
     def kernel(planner: Callable) -> _Launcher:
@@ -665,7 +668,7 @@ def _integer(name: str, value: Any) -> Any:
 
 
 def _number(name: str, value: Any) -> Any:
-    """A Python number that torch can take, or a compiler's symbol for one."""
+    """A Python number, or a compiler's symbol for one."""
     if isinstance(value, Tensor):
         needs_grad = value.requires_grad and torch.is_grad_enabled()
         if needs_grad or forward_ad.unpack_dual(value).tangent is not None:
@@ -674,10 +677,9 @@ def _number(name: str, value: Any) -> Any:
         value = value.item()
     if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if isinstance(value, int) and not torch.compiler.is_compiling() and abs(value) >= 2**64:
+    if isinstance(value, int) and not torch.compiler.is_compiling():  # no guard on a symbol
         if abs(value) > sys.float_info.max:
             raise RuntimeError(f"{name} is too large for a float")
-        return float(value)  # torch has no integer this wide
     return value
 
 

@@ -76,11 +76,14 @@ def test_a_result_never_inherits_odd_strides(rows, paths):
 
 
 @pytest.mark.parametrize("name", ["beta", "alpha"])
-@pytest.mark.parametrize("number", [2**63, 2**63 + 5, 2**64, 2**70, -(2**70)])
-def test_a_number_too_large_for_integer_tensors_is_a_runtime_error(name, number):
+@pytest.mark.parametrize("number", [2**63, 2**63 + 5, 2**70, -(2**63) - 5, -(2**70)])
+def test_a_number_past_int64_is_refused_for_integer_tensors_alone(name, number):
     x = torch.ones(2, 2, dtype=torch.int64)
     with pytest.raises(RuntimeError, match="overflow"):
         gemskit.addmv(x[0], x, x[0], **{name: number})
+    for y in (x.double(), x.cdouble()):
+        expected = torch.addmv(y[0], y, y[0], **{name: float(number)})
+        assert_close(gemskit.addmv(y[0], y, y[0], **{name: number}), expected)
 
 
 VECTOR, MATRIX, SIGNAL = (4,), (4, 4), (1, 4, 4)
