@@ -25,7 +25,7 @@ kernels and compiler:
 - No kernel sees both float16 and bfloat16. The compiler reuses a buffer of the one for the other,
   and silently stores the wrong format.
 - No atomics, `while`, `exp2` or libdevice: they lose updates, run slowly or give wrong values.
-- A program takes a whole cluster, of which a P800 has 12, so each is given a long run of work.
+- A program takes a whole cluster of 64 cores, and a P800 has 12, so each is given much work.
 """
 
 import inspect
@@ -48,7 +48,7 @@ _CORES = 64  # in a cluster; they divide a tile's elements, or lanes, among them
 _BLOCK = 1024  # lanes in a tile, at most: 16 to a core, which is one vector of float32
 _CARRIED = 2 * _CORES  # lanes, at most, that a loop carries in a kernel with no reduction
 _WORK = 16384  # elements for one program, at least, to pay for starting it
-_PROGRAMS = 12 * 16  # at most; several to each cluster, so that they finish together
+_PROGRAMS = 12 * 16  # among which _share divides work: several to a cluster, to finish together
 
 
 def _kernel(function: Callable) -> Any:
@@ -283,7 +283,7 @@ def _gemskit_addmv_by_columns(
 
 
 def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> _Launcher:
-    """Lanes go along a side that has one for each core; if both do, the way that mat is stored."""
+    """Lanes run along the dim of mat that has 64 elements or more; if both do, as mat is stored."""
     rows, cols = mat.shape
     named = {"rows": rows, "cols": cols, "beta": beta, "alpha": alpha, "BIAS": beta != 0}
     if rows < _CORES or (cols >= _CORES and mat.stride(0) != 1):
@@ -453,4 +453,5 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
     if size <= step:
         return _bind_flat(_gemskit_unfold_backward_disjoint, numel, _BLOCK, **named)
     depth = min(triton.cdiv(size, step), windows)
+    # Its loop has no reduction, so it carries few lanes.
     return _bind_flat(_gemskit_unfold_backward_overlapping, numel, _CARRIED, **named, depth=depth)

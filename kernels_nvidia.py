@@ -8,10 +8,10 @@ Nothing is autotuned.
 After a shared top comes one section for each op: its kernels, the rule for their tile, and a
 planner named as the op. A section needs only the top. Delete one, and aten serves that op.
 
-gemskit.py calls a planner once for each combination of shapes, strides and dtypes, with arguments
-that are valid and tensors that are not empty. The planner returns `launch(out, *inputs)`, which
-fills the contiguous `out`. In kernels, x is an op's input, y its result, and dx and dy their
-gradients. Parameters in capitals are compiled in.
+gemskit.py calls a planner once for each combination of shapes, strides and dtypes. The arguments
+are valid, no tensor is empty, and no step is over its axis's length plus one. The planner returns
+`launch(out, *inputs)`, which fills the contiguous `out`. In kernels, x is an op's input, y its
+result, and dx and dy their gradients. Parameters in capitals are compiled in.
 """
 
 import functools
@@ -45,6 +45,8 @@ _Launcher = Callable[..., object]
 #     walks   ((5, 128), (4, 768)),  ((8, 16),),  ((16, 1),)
 #     so element (o, a, i) lies at  o % 5 * 128 + o // 5 * 768  +  a * 16  +  i
 #
+# The group with the smallest stride, here the last, is the nearest: it runs along memory.
+#
 # A thread can move up to 16 bytes of neighbours as one vector, but only if the compiler knows that
 # every vector is aligned and whole. A view's alignment is the most elements, 1, 2, 4 or 8, for
 # which that holds: it divides the size of the dim whose stride is 1, and every other stride.
@@ -67,7 +69,7 @@ def _aligned(number: int, alignment: int) -> int:
 class _Layout(NamedTuple):
     """What a kernel gets of a view."""
 
-    walks: tuple  # each (stride, size, ..., stride): the outermost size is never needed
+    walks: tuple  # flat, and without the last size: the example's first is (128, 5, 768)
     to_lanes: tuple  # a permutation of a tile's dims, and its inverse: see _lane_order
     from_lanes: tuple
 
@@ -75,7 +77,7 @@ class _Layout(NamedTuple):
 class _View(NamedTuple):
     sizes: tuple[int, ...]  # of the groups
     walks: tuple[_Walk, ...]
-    order: tuple[int, ...]  # the groups, from the smallest stride to the largest
+    order: tuple[int, ...]  # the groups, nearest first
     alignment: int
     reach: int  # no index or offset is larger
     itemsize: int
@@ -131,14 +133,18 @@ def _view(tensor: Tensor, *cuts: int) -> _View:
     return _view_of([_walk(dims[first:stop]) for first, stop in bounds], tensor.itemsize)
 
 
-def _dense(sizes: Sequence[int], itemsize: int) -> _View:
-    """The view of a contiguous tensor, as every result is."""
-    strides = [math.prod(sizes[group + 1 :]) for group in range(len(sizes))]
+def _strided(sizes: Sequence[int], strides: Sequence[int], itemsize: int) -> _View:
+    """A view with one dim in each group."""
     return _view_of([_walk([dim]) for dim in zip(sizes, strides, strict=True)], itemsize)
 
 
+def _dense(sizes: Sequence[int], itemsize: int) -> _View:
+    """The view of a contiguous tensor, as every result is."""
+    return _strided(sizes, [math.prod(sizes[group + 1 :]) for group in range(len(sizes))], itemsize)
+
+
 def _transposed(*views: _View) -> bool:
-    """Whether they disagree on which group runs along memory."""
+    """Whether they disagree on which group is the nearest."""
     return len({view.order[0] for view in views}) > 1
 
 
@@ -184,47 +190,54 @@ def _fit(size: int, limit: int = 2**62) -> int:
     return max(1, min(1 << max(size - 1, 0).bit_length(), limit))
 
 
-def _side(size: int, least: int) -> int:
-    """The longest side, down to `least`, whose boxes overhang `size` by at most a fifth."""
+def _side(size: int, min_side: int) -> int:
+    """The longest side, down to `min_side`, whose boxes overhang `size` by at most a fifth."""
     side = _fit(size)
-    while side > least and _cdiv(size, side) * side > 1.2 * size:
+    while side > min_side and _cdiv(size, side) * side > 1.2 * size:
         side //= 2
     return side
 
 
 def _grow(
-    start: tuple[int, ...], elements: int, *views: _View, run: int = 0, least: int = 128
+    start: tuple[int, ...], elements: int, *views: _View, run: int = 0, min_side: int = 128
 ) -> tuple[int, ...]:
-    """Sides for a box of at least `elements`, which touches each view in runs of `run` bytes.
+    """Sides, at least `start`, for a box of at least `elements`. The first view is the result's.
 
-    Memory is quick in long runs, so from `start` this keeps doubling the side that lengthens the
-    shortest one. The first view is the result's. A view's nearest group gets a side of `least`
-    even if much of it overhangs, since cutting short rows costs more than masking them.
+    A run is the consecutive bytes of a view that a box touches, and memory is quick in long runs.
+    So this keeps doubling the side that lengthens the shortest run, until that has `run` bytes too.
+    For 16,384 half values of a (1000, 1000) result and its transposed input:
+
+        (1, 1), (2, 1), (2, 2) ... (64, 64)     both have runs of 128 bytes, a cache line
+        (64, 128), (64, 256)                    which is enough to read; writing gains from more
+
+    A side stops at its group's size, or sooner to overhang less. But the nearest group's may always
+    reach `min_side`, since cutting a short run costs more than masking its end.
     """
     result, limits = views[0], []
     for view in views:
-        sides: list[int] = []
+        longest: list[int] = []
         for group in view.order:
             walk = view.walks[group]
             size = walk[0][0] if len(walk) > 1 else result.sizes[group]  # a run ends with its dim
-            sides.append(_fit(size) if result.small else _side(size, 1 if sides else least))
-        limits.append((view.itemsize, view.order, tuple(sides)))
+            longest.append(_fit(size) if result.small else _side(size, 1 if longest else min_side))
+        limits.append((view.itemsize, view.order, tuple(longest)))
     return _doubled(start, elements, run, tuple(limits))
 
 
 @functools.cache
 def _doubled(start: tuple[int, ...], elements: int, run: int, limits: tuple) -> tuple[int, ...]:
+    """_grow's loop, which many shapes share. With no run left to lengthen, it doubles group 0."""
     sides = list(start)
     while True:
-        runs = []  # those that can still grow, each with the group that would lengthen it
-        for source, (length, order, longest) in enumerate(limits):
+        candidates = []
+        for place, (run_bytes, order, longest) in enumerate(limits):
             for group, limit in zip(order, longest, strict=True):
-                length *= sides[group]
+                run_bytes *= sides[group]
                 if sides[group] < limit:
-                    # A read is content with one cache line. A write gains from more.
-                    runs.append((source > 0 and length >= 128, length, group))
+                    long_enough = place > 0 and run_bytes >= 128
+                    candidates.append((long_enough, run_bytes, group))
                     break
-        _, shortest, group = min(runs, default=(True, run, 0))
+        _, shortest, group = min(candidates, default=(True, run, 0))
         if math.prod(sides) >= elements and shortest >= run:
             return tuple(sides)
         sides[group] *= 2
@@ -381,6 +394,12 @@ def _within(index: tl.tensor, size: tl.tensor):
 
 
 @triton.jit
+def _down_to_8(number: tl.tensor):
+    """The multiple of 8 at or below it, in a form that tells the compiler so."""
+    return number >> 3 << 3
+
+
+@triton.jit
 def _box(number: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
     """A box's indices in each group, and the mask of those inside. Boxes count in memory order."""
     at, mask = (), True  # type: tuple, Any
@@ -398,9 +417,9 @@ def _pointers(ptr, layout: _Layout, at: tl.tuple):
     """To the elements `at` one index for each of a view's first groups."""
     for group in tl.static_range(len(at)):
         walk, index = layout.walks[group], at[group]
-        for dim in tl.static_range(0, len(walk) - 1, 2):
-            ptr += index % walk[dim + 1] * walk[dim]
-            index //= walk[dim + 1]
+        for place in tl.static_range(0, len(walk) - 1, 2):  # a stride, then its size
+            ptr += index % walk[place + 1] * walk[place]
+            index //= walk[place + 1]
         ptr += index * walk[len(walk) - 1]
     return ptr
 
@@ -460,10 +479,10 @@ def trial(x: Tensor) -> None:
 #     softmax     exp(x - top) / total       sum(exp(x - top))      y * (dy - total)    sum(dy * y)
 #     LOG         (x - top) - log(total)     the same               dy - exp(y) * total sum(dy)
 #
-# where top = max(x). A row that fits in one program's registers is resident. Any other is split.
+# where top = max(x). The rows that lie side by side in one box are a bundle. A bundle that fits in
+# one program's registers is resident. Any other is split.
 
-_RESIDENT = 16384  # float32 values in a program: a second fits beside it, and a transpose in 64 KB
-_PATIENCE = 64  # polls for each step of a part: several times as long as a whole program takes
+_RESIDENT = 16384  # float32 values: dy and y both fit in registers, and a transpose in 64 KB
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -498,7 +517,7 @@ def _dx(dy: tl.tensor, y: tl.tensor, total: tl.tensor, LOG: tl.constexpr):
 
 @triton.jit
 def _rows(bundle: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
-    """The outer and inner indices of a bundle: the rows that lie side by side in one tile."""
+    """The outer and inner indices of a bundle's rows, and their mask."""
     at, mask = _box(bundle, (sizes[0], 1, sizes[2]), (SIDES[0], 1, SIDES[2]))
     return at[0], at[2], mask
 
@@ -541,46 +560,53 @@ def _gemskit_softmax_backward_resident(
     _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG))
 
 
-# A split row is cut into `parts` of `steps` tiles each. One program scans its part for the part's
-# totals, posts them on the board, waits for the other parts', and writes its part, which by then
-# it reads from cache. The board is scratch memory, (bundle, part, outer, word, inner), whose words
-# are the bits of a part's top and total, or backward of its total alone. -1 marks an empty slot:
+# A split bundle is cut along its rows into `parts`, each of `boxes` boxes. One program scans its
+# part for the part's totals, posts them on the board, waits for the other parts', and writes its
+# part, which by then it reads from cache. The board is scratch memory, (bundle, part, outer, word,
+# inner). Its words are the bits of a part's top and total, or backward of its total alone, and -1
+# marks an empty slot:
 #
 #     part 0    top 3.0   total 41.7     posted
 #     part 1        -1          -1       still scanning, so parts 0 and 2 wait
 #     part 2    top 2.5   total 52.3     posted
 #
-# Dense rows of odd length begin at unaligned offsets. PEEL cuts each into a body that is moved as
-# vectors and up to 14 edge elements, which every part adds to the totals and part 0 writes. For
-# rows of 19, indexed as one flat array:
+# Dense rows that are not known to be aligned still get vectors, by PEEL. It cuts each row into an
+# aligned body and up to 14 edge elements, which every part adds to the totals and part 0 writes.
+# For rows of 19, indexed as one flat array:
 #
 #     offset    16 17 18 | 19 20 21 22 23 | 24 ... 31 | 32 33 34 35 36 37 | 38
 #     row 1              |      edge      |   body    |       edge        |
 
+_PATIENCE = 64  # polls for each box of a part, which is several times as long as a program takes
+
 
 @triton.jit
-def _step(
-    bundle: tl.tensor, step: tl.tensor, sizes: tl.tuple, PEEL: tl.constexpr, SIDES: tl.constexpr
-):
-    """The indices and the mask of a bundle's tile number `step`, counted along its rows."""
-    a = step * SIDES[1] + _range(SIDES[1], 2, 4)
-    if PEEL:
-        start, stop = bundle * sizes[1], (bundle + 1) * sizes[1]
-        offset = ((start + 7) >> 3 << 3) + a
-        return (0, offset), offset < stop >> 3 << 3
-    else:
-        o, i, mask = _rows(bundle, sizes, SIDES)
-        return (o, a, i), mask & (a < sizes[1])
+def _body(row: tl.tensor, length: tl.tensor):
+    """The offsets at which a peeled row's body starts and stops."""
+    return _down_to_8(row * length + 7), _down_to_8(row * length + length)
 
 
 @triton.jit
 def _edges(row: tl.tensor, length: tl.tensor):
     """The offsets and the mask of a peeled row's elements before its body, then after it."""
-    start, stop = row * length, (row + 1) * length
-    body_start, body_stop = (start + 7) >> 3 << 3, stop >> 3 << 3
-    offset = start + tl.arange(0, 16)
-    offset = tl.where(offset < body_start, offset, offset - body_start + body_stop)
-    return offset, offset < stop
+    start, stop = _body(row, length)
+    offset = row * length + tl.arange(0, 16)
+    offset = tl.where(offset < start, offset, offset - start + stop)
+    return offset, offset < row * length + length
+
+
+@triton.jit
+def _along(
+    bundle: tl.tensor, box: tl.tensor, sizes: tl.tuple, PEEL: tl.constexpr, SIDES: tl.constexpr
+):
+    """The indices and the mask of a bundle's box number `box`, counted along its rows."""
+    a = box * SIDES[1] + _range(SIDES[1], 2, 4)
+    if PEEL:
+        start, stop = _body(bundle, sizes[1])
+        return (0, start + a), start + a < stop
+    else:
+        o, i, mask = _rows(bundle, sizes, SIDES)
+        return (o, a, i), mask & (a < sizes[1])
 
 
 @triton.jit
@@ -603,8 +629,8 @@ def _wait(
     board, parts: tl.tensor, patience: tl.tensor,
     PARTS: tl.constexpr, WORDS: tl.constexpr, SIDES: tl.constexpr,
 ):  # fmt: skip
-    """Poll a bundle's board. Returns its words, one part to a layer, and the first late part, which
-    is PARTS if all have posted.
+    """Poll a bundle's board. Returns its words, a layer for each part, and the first late part.
+    PARTS is `parts` rounded up to the layers of that array, and is returned if none is late.
 
     It cannot hang: on a crowded GPU a late part's program may be unable to start, so after
     `patience` polls the caller gives up, and scans and posts that part itself, to the same bits.
@@ -640,7 +666,7 @@ def _merge(words: tl.tensor):
 @triton.jit
 def _gemskit_softmax_split(
     y_ptr, board, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout,
-    parts: tl.tensor, steps: tl.tensor, patience: tl.tensor,
+    parts: tl.tensor, boxes: tl.tensor, patience: tl.tensor,
     LOG: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr, SIDES: tl.constexpr,
     INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -657,8 +683,8 @@ def _gemskit_softmax_split(
     while part < PARTS:  # once, unless a part is late
         top = tl.full((1, SIDES[0], 1, SIDES[2]), -float("inf"), SUM)
         total = tl.zeros_like(top)
-        for step in range(part * steps, part * steps + steps):
-            at, mask = _step(bundle, step, sizes, PEEL, SIDES)
+        for box in range(part * boxes, part * boxes + boxes):
+            at, mask = _along(bundle, box, sizes, PEEL, SIDES)
             x = _convert(_load(x_ptr, x_layout, at, mask, -float("inf"), _KEEP), SUM)
             old_top, top = top, tl.maximum(top, _row_max(x))
             total = total * _exp_below(old_top, top) + _row_sum(_exp_below(x, top))
@@ -673,8 +699,8 @@ def _gemskit_softmax_split(
         if mine == 0:
             y_edges = _convert(_y(x_edges, top, total, y_ptr, LOG), y_ptr.dtype.element_ty)
             tl.store(y_ptr + edges, y_edges, on_edge)
-    for back in range(steps):  # backwards: the last tile scanned is the likeliest to be in cache
-        at, mask = _step(bundle, mine * steps + steps - 1 - back, sizes, PEEL, SIDES)
+    for back in range(boxes):  # backwards: the last box scanned is the likeliest to be in cache
+        at, mask = _along(bundle, mine * boxes + boxes - 1 - back, sizes, PEEL, SIDES)
         x = _convert(_load(x_ptr, x_layout, at, mask, 0, _DROP), SUM)
         _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG), _DROP)
 
@@ -682,7 +708,7 @@ def _gemskit_softmax_split(
 @triton.jit
 def _gemskit_softmax_backward_split(
     dx_ptr, board, dy_ptr, y_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
-    y_layout: _Layout, parts: tl.tensor, steps: tl.tensor, patience: tl.tensor,
+    y_layout: _Layout, parts: tl.tensor, boxes: tl.tensor, patience: tl.tensor,
     LOG: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr, SIDES: tl.constexpr,
     INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -699,8 +725,8 @@ def _gemskit_softmax_backward_split(
     part = mine.to(tl.int32)
     while part < PARTS:  # once, unless a part is late
         total = tl.zeros((1, SIDES[0], 1, SIDES[2]), SUM)
-        for step in range(part * steps, part * steps + steps):
-            at, mask = _step(bundle, step, sizes, PEEL, SIDES)
+        for box in range(part * boxes, part * boxes + boxes):
+            at, mask = _along(bundle, box, sizes, PEEL, SIDES)
             terms = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _KEEP), SUM)
             if not LOG:
                 terms *= _convert(_load(y_ptr, y_layout, at, mask, 0, _KEEP), SUM)
@@ -714,61 +740,67 @@ def _gemskit_softmax_backward_split(
         if mine == 0:
             dx_edges = _convert(_dx(dy_edges, y_edges, total, LOG), dx_ptr.dtype.element_ty)
             tl.store(dx_ptr + edges, dx_edges, on_edge)
-    for back in range(steps):
-        at, mask = _step(bundle, mine * steps + steps - 1 - back, sizes, PEEL, SIDES)
+    for back in range(boxes):
+        at, mask = _along(bundle, mine * boxes + boxes - 1 - back, sizes, PEEL, SIDES)
         dy = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _DROP), SUM)
         y = _convert(_load(y_ptr, y_layout, at, mask, 0, _DROP), SUM)
         _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG), _DROP)
 
 
-def _resident_tile(views: Sequence[_View]) -> _Tile | None:
-    """None if no bundle fits in one program, even with runs of only 16 elements."""
+def _thread_share(views: Sequence[_View], length: int) -> tuple[int, int]:
+    """For resident rows of a power of two: a thread's elements, and the layers that they lie in."""
     result, itemsize = views[0], views[1].itemsize
-    axis, vector = _fit(result.sizes[1]), max([view.alignment for view in views])
+    vector = max([view.alignment for view in views])
+    if result.order[0] == 1 and not _transposed(*views):
+        # Rows run along memory. A thread needs 8 loads or 32 bytes in flight. It takes up to 32
+        # elements to keep a row within one warp, and its layers add up to 16 bytes of that row.
+        in_flight = min(8 * vector, 32 // itemsize)
+        return min(max(in_flight, length // 32), 32), _cdiv(16, vector * itemsize)
+    # Rows lie side by side. A thread shuffles for each row that it has a share of, so it takes
+    # whole rows, up to 64 elements. But layers would cut the runs of a result along the axis.
+    elements = min(max(length * vector, 16), 64)
+    return elements, 1 if result.order[0] == 1 else min(elements // vector, 16)
+
+
+def _resident_tile(views: Sequence[_View]) -> _Tile | None:
+    """None if no bundle fits in one program, even with runs of only 16 elements. For example:
+
+    float16 rows of 197, dense                     sides (4, 32, 1), 8 layers, 4 warps
+    float32 rows of 19, 1,024 of them side by side     (1, 2, 256), 10 layers, 4 warps
+    """
+    result, itemsize, transposed = views[0], views[1].itemsize, _transposed(*views)
+    length, padded = result.sizes[1], _fit(result.sizes[1])
+    per_thread, most_layers = _thread_share(views, padded)
     capacity = _RESIDENT // 2 if 8 in (result.itemsize, itemsize) else _RESIDENT
-    transposed = _transposed(*views)
-    if result.order[0] == 1 and not transposed:
-        # Rows run along memory. A thread needs 8 loads or 32 bytes in flight, and takes more of a
-        # long row, since warps meet at barriers. Its layers add up to 16 bytes of one row.
-        per_thread = min(max(min(8 * vector, 32 // itemsize), axis // 32), 32)
-        layers = 16 // (vector * itemsize)
-    else:
-        # Rows lie side by side. A thread shuffles for each row that it has a share of, so it takes
-        # whole rows if registers allow. A transposed result is stored along the axis, unlayered.
-        per_thread = min(max(axis * vector, 16), 64)
-        layers = 1 if result.order[0] == 1 else min(per_thread // vector, 16)
 
     # The longest runs that fit: a cache line, or two if unaligned, or half to be wide both ways.
-    run = 64 if transposed else 128 if vector > 2 else 256
+    run = 64 if transposed else 128 if views[1].alignment > 2 else 256
     while True:
-        outer, _, inner = _grow((1, axis, 1), min(128 * per_thread, capacity), *views, run=run)
-        if outer * axis * inner <= capacity:
+        outer, _, inner = _grow((1, padded, 1), min(128 * per_thread, capacity), *views, run=run)
+        if outer * padded * inner <= capacity:
             break
         if (run := run // 2) < 16 * itemsize:
             return None
 
-    side = max(axis // layers, min(axis // 4, 16 // inner), 1)  # a layer has runs of its own
-    layers = axis // side
-    if not result.small:  # drop the layers past the row's end, in pairs, as each count is a compile
-        layers = _cdiv(result.sizes[1], side)
-        layers += layers % 2 if layers > 4 else 0
-    warps = _fit(outer * axis * inner // (32 * per_thread), 16)
-    if axis <= 16 and inner == 1 and not transposed:  # so that no thread has a share of two rows
-        warps *= 2
+    # Cut the rows into layers, each with runs of 16 elements, or a quarter of a shorter row.
+    side = max(padded // most_layers, min(padded // 4, 16 // inner), 1)
+    layers = _cdiv(padded if result.small else length, side)
+    if layers > 4:
+        layers += layers % 2  # each count of layers is another compile
+    warps = _fit(outer * padded * inner // (32 * per_thread), 16)
+    if padded <= 16 and inner == 1 and not transposed:
+        warps *= 2  # or each thread would shuffle for two rows, at up to 1.6 times the cost
     return _Tile((outer, side, inner), layers, warps)
 
 
-def _split_tile(views: Sequence[_View]) -> _Tile:
+def _split_tile(views: Sequence[_View], run: int) -> _Tile:
     """8 to 64 KB of input, so that the running programs' parts stay in cache while they wait."""
     result, *inputs = views
-    run = 128  # a cache line, or less if runs are needed both ways, or take a register an element
-    if _transposed(*views):
-        run = 32 if len(inputs) == 1 and inputs[0].alignment == 1 else 64
     outer, _, inner = _grow((1, _fit(result.sizes[1]), 1), 1, *views, run=run)
     input_bytes = sum(view.itemsize for view in inputs)  # for each element
-    if outer * inner > 1:  # every warp has a share of every row, and merging them is costly
+    if outer * inner > 1:  # few warps, since each has a share of every row, and they must merge
         elements, warps = min(8192, 2**16 // input_bytes), 4
-    else:
+    else:  # up to 128 bytes in flight for each thread
         elements = 8192 if len(inputs) == 1 and not result.small else 4096
         warps = min(2 * input_bytes, 8)
     return _Tile((outer, elements // (outer * inner), inner), warps=warps)
@@ -787,27 +819,35 @@ def _layouts(views: dict[str, _View]) -> dict[str, _Layout]:
 def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> _Launcher:
     views = result, *inputs = list(named.values())
     outer, length, inner = result.sizes
-    tile = _split_tile(views)
-    bundles = _programs((outer, inner), tile.sides[::2])
-    slots = words * tile.sides[0] * tile.sides[2]  # on the board, for each part
-    threads = 32 * tile.warps
+    multiprocessors = _multiprocessors()
 
-    # A row's parts wait for each other, so all must be able to run at once, and each thread polls
-    # at most 16 slots. Many slots take so long to merge that a part needs 32 KB to pay for it.
-    most_parts = max(1, min(_multiprocessors(), 16 * threads // slots))
-    fewest_steps = 2 if slots >= 32 and sum(view.itemsize for view in inputs) == 2 else 1
-    steps = max(_cdiv(length, tile.sides[1] * most_parts), fewest_steps)
-    parts = _cdiv(length, tile.sides[1] * steps)
+    # Runs are a cache line, or less for a transpose, and least if its loads take a register each.
+    # They shrink further if a few wide bundles would leave the GPU idle.
+    scalar_forward = len(inputs) == 1 and inputs[0].alignment == 1
+    longest = 128 if not _transposed(*views) else 32 if scalar_forward else 64
+    for run in (longest, min(longest, 64), 32):
+        tile = _split_tile(views, run)
+        bundles = _programs((outer, inner), tile.sides[::2])
+        slots, threads = words * tile.sides[0] * tile.sides[2], 32 * tile.warps  # for each part
+        # Parts wait for each other, so all must be able to run at once. A thread polls 16 slots.
+        most_parts = max(1, min(multiprocessors, 16 * threads // slots))
+        if bundles * most_parts >= 3 * multiprocessors:
+            break
+    boxes = _cdiv(length, tile.sides[1] * most_parts)
+    if slots >= 32 and sum(view.itemsize for view in inputs) == 2:
+        boxes = max(boxes, 2)  # merging so many slots needs a part of 32 KB to pay for it
+    parts = _cdiv(length, tile.sides[1] * boxes)
 
     dense = all(view.walks == result.walks for view in inputs)
     peel = dense and inner == 1 and inputs[0].alignment * inputs[0].itemsize < 16
     if peel:
         named = {name: _dense((1, outer * length, 1), v.itemsize) for name, v in named.items()}
+    # Each slot must have one reader, or two could see different values and leave _wait apart.
+    polled = max(_fit(parts), threads // slots)
     launch = _bind(
         kernel, bundles * parts, tile, max(view.reach for view in views),
-        sizes=_sizes(*views), **_layouts(named), parts=parts, steps=steps,
-        patience=_PATIENCE * steps, LOG=log, PEEL=peel,
-        PARTS=max(_fit(parts), threads // slots),  # threads that shared a slot could disagree
+        sizes=_sizes(*views), **_layouts(named), parts=parts, boxes=boxes,
+        patience=_PATIENCE * boxes, LOG=log, PEEL=peel, PARTS=polled,
     )  # fmt: skip
     word = torch.int64 if 8 in (result.itemsize, inputs[0].itemsize) else torch.int32
     board = (bundles * parts * slots,)
@@ -850,11 +890,11 @@ log_softmax_backward = functools.partial(softmax_backward, log=True)
 
 # ---- addmv ---------------------------------------------------------------------------------------
 #
-# mat is (rows, cols), and a program walks a block of rows along the columns, a tile at a step.
+# mat is (rows, cols), and a program walks a block of rows along the columns, tile after tile.
 #
-# Rows of odd length begin at unaligned addresses, but rows 8 apart are misaligned alike. So with
-# PEEL a block is every eighth row. Each has the same head of up to 7 elements, then an aligned body
-# that is loaded as vectors, then a tail. For rows of 19 at an aligned address:
+# Long rows that are not known to be aligned still get vectors, since rows 8 apart are misaligned
+# alike. With PEEL a block is every eighth row. Each has the same head of up to 7 elements, then an
+# aligned body that is loaded as vectors, then a tail. For rows of 19 at an aligned address:
 #
 #     rows 0, 8, 16 ...     head 0    body 16    tail 3
 #     rows 1, 9, 17 ...     head 5    body 8     tail 6
@@ -863,13 +903,13 @@ log_softmax_backward = functools.partial(softmax_backward, log=True)
 @triton.jit
 def _dots(
     row_ptr, vec_ptr, mat_layout: _Layout, vec_stride: tl.tensor, live: tl.tensor, cols: tl.tensor,
-    first: tl.tensor, steps: tl.tensor, SIDES: tl.constexpr, LAYERS: tl.constexpr,
+    first: tl.tensor, tiles: tl.tensor, SIDES: tl.constexpr, LAYERS: tl.constexpr,
 ):  # fmt: skip
-    """sum(mat * vec) along each of the `live` rows, over `steps` tiles from number `first` on."""
+    """sum(mat * vec) along each of the `live` rows, over `tiles` tiles, from number `first` on."""
     SUM: tl.constexpr = _sum_type(vec_ptr.dtype)
     dots = tl.zeros((1, SIDES[0], SIDES[1]), SUM)
-    for step in range(first, first + steps):
-        col = (step * LAYERS + _range(LAYERS, 0, 2)) * SIDES[1] + _range(SIDES[1], 1, 2)
+    for tile in range(first, first + tiles):
+        col = (tile * LAYERS + _range(LAYERS, 0, 2)) * SIDES[1] + _range(SIDES[1], 1, 2)
         inside = col < cols
         mat = _load(row_ptr, mat_layout, (0, col[:, None, :]), live & inside[:, None, :], 0, _DROP)
         vec = tl.load(vec_ptr + col * vec_stride, inside, 0, eviction_policy=_KEEP)
@@ -880,7 +920,7 @@ def _dots(
 @triton.jit
 def _block_dots(
     mat_ptr, vec_ptr, mat_layout: _Layout, vec_stride: tl.tensor, block: tl.tensor,
-    sizes: tl.tuple, first: tl.tensor, steps: tl.tensor,
+    sizes: tl.tuple, first: tl.tensor, tiles: tl.tensor,
     PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
 ):  # fmt: skip
     """A block's rows and their _dots. A peeled row's head and tail count with its first tile."""
@@ -892,8 +932,8 @@ def _block_dots(
         address = mat_ptr.to(tl.int64)
         origin = tl.multiple_of((address >> 4 << 4).to(mat_ptr.dtype), 16)
         lead = (address % 16 * 8 // mat_ptr.dtype.element_ty.primitive_bitwidth).to(tl.int32)
-        head = -(lead + block % 8 * stride) & 7
-        body = (cols - head) >> 3 << 3
+        head = (-(lead + block % 8 * stride)) & 7  # elements up to the next multiple of 8
+        body = _down_to_8(cols - head)
 
         edge = _range(16, 2, 3)
         edge = tl.where(edge < head, edge, edge + body)
@@ -901,17 +941,17 @@ def _block_dots(
         mat = _load(mat_ptr, mat_layout, (row, edge), (row < rows) & on_edge)
         vec = tl.load(vec_ptr + edge * vec_stride, on_edge, 0)
 
-        body_ptr = origin + ((lead + row * stride + 7) >> 3 << 3)
+        body_ptr = origin + _down_to_8(lead + row * stride + 7)
         dots = _dots(
             body_ptr, vec_ptr + head * vec_stride, mat_layout, vec_stride, row < rows, body,
-            first, steps, SIDES, LAYERS,
+            first, tiles, SIDES, LAYERS,
         )  # fmt: skip
         dots += tl.sum(mat.to(dots.dtype) * vec.to(dots.dtype), 2, keep_dims=True)
     else:
         row = block * SIDES[0] + _range(SIDES[0], 1, 3)
         dots = _dots(
             mat_ptr + row * stride, vec_ptr, mat_layout, vec_stride, row < rows, cols,
-            first, steps, SIDES, LAYERS,
+            first, tiles, SIDES, LAYERS,
         )  # fmt: skip
     return row, dots
 
@@ -931,7 +971,7 @@ def _finish(
 @triton.jit
 def _gemskit_addmv(
     y_ptr, bias_ptr, mat_ptr, vec_ptr, sizes: tl.tuple, bias_stride: tl.tensor,
-    mat_layout: _Layout, vec_stride: tl.tensor, steps: tl.tensor, beta: tl.tensor, alpha: tl.tensor,
+    mat_layout: _Layout, vec_stride: tl.tensor, tiles: tl.tensor, beta: tl.tensor, alpha: tl.tensor,
     BIAS: tl.constexpr, PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
     INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -941,7 +981,7 @@ def _gemskit_addmv(
     """
     block = tl.program_id(0).to(INDEX)
     row, dots = _block_dots(
-        mat_ptr, vec_ptr, mat_layout, vec_stride, block, sizes, block * 0, steps,
+        mat_ptr, vec_ptr, mat_layout, vec_stride, block, sizes, block * 0, tiles,
         PEEL, SIDES, LAYERS,
     )  # fmt: skip
     _finish(y_ptr, bias_ptr, bias_stride, row, sizes[0], dots, beta, alpha, BIAS)
@@ -950,16 +990,16 @@ def _gemskit_addmv(
 @triton.jit
 def _gemskit_addmv_parts(
     sums_ptr, mat_ptr, vec_ptr, sizes: tl.tuple, mat_layout: _Layout, vec_stride: tl.tensor,
-    blocks: tl.tensor, steps: tl.tensor,
+    blocks: tl.tensor, tiles: tl.tensor,
     PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """sums[part] = mat[:, part] @ vec[part], where a part is `steps` tiles of the columns.
+    """sums[part] = mat[:, part] @ vec[part], where a part is `tiles` tiles of the columns.
 
     For too few rows to fill the GPU. One program takes one part of one of the `blocks` of rows.
     """
     part, block = _divmod(tl.program_id(0).to(INDEX), blocks)
     row, dots = _block_dots(
-        mat_ptr, vec_ptr, mat_layout, vec_stride, block, sizes, part * steps, steps,
+        mat_ptr, vec_ptr, mat_layout, vec_stride, block, sizes, part * tiles, tiles,
         PEEL, SIDES, LAYERS,
     )  # fmt: skip
     tl.store(sums_ptr + part * sizes[0] + row, dots, row < sizes[0])
@@ -1001,7 +1041,8 @@ def _rows_tile(mat: _View, peel: bool) -> _Tile:
     elements = 4096 if vectors else 2048
     width = min(_fit(cols) if mat.small else _side(cols, 128 if vectors else 32), 1024)
     height = elements // width  # these rows share the loads of vec
-    if width == 1024 and rows >= 512 and not peel:  # with fewer, 1,024 blocks need no parts
+    if width == 1024 and rows >= 512 and not peel:
+        # Lower blocks, if that makes 1,024 of them, fill the GPU without a second launch.
         height = _fit(rows // 1024, height)
     width = _fit(cols, elements // height)
     layers = _fit(width // 2, 2 if vectors and width < 256 else 4)  # each with runs of its own
@@ -1018,19 +1059,20 @@ def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> 
     # With too few warps to fill the GPU, cut the columns too, while sums stays under 2% of mat.
     running = blocks * tile.warps
     parts = 1 if running >= 2048 else min(_cdiv(4096, running), cols // max(2 * width, 128))
-    steps = _cdiv(cols, width * max(parts, 1))
-    parts = _cdiv(cols, width * steps)
+    tiles = _cdiv(cols, width * max(parts, 1))
+    parts = _cdiv(cols, width * tiles)
 
     bias_stride, vec_stride = bias.stride(0) * (rows > 1), vec.stride(0) * (cols > 1)
     reach = max(view.reach, rows * bias_stride, cols * vec_stride)
     scaling = {"bias_stride": bias_stride, "beta": beta, "alpha": alpha, "BIAS": beta != 0}
-    product = {"sizes": _sizes(view), "mat_layout": view.layout, "steps": steps, "PEEL": peel}
+    product = {"sizes": _sizes(view), "mat_layout": view.layout, "tiles": tiles, "PEEL": peel}
     product["vec_stride"] = _ONE if vec_stride == 1 else vec_stride
     if parts == 1:
         return _bind(_gemskit_addmv, blocks, tile, reach, **product, **scaling)
 
     sum_parts = _bind(_gemskit_addmv_parts, blocks * parts, tile, reach, blocks=blocks, **product)
-    tile = _Tile((1024 // _fit(max(parts, 32)), _fit(max(parts, 32))))
+    side = _fit(max(parts, 32))  # all of a row's parts, which are at most 1,024
+    tile = _Tile((1024 // side, side))
     programs = _cdiv(rows, tile.sides[0])
     total = _bind(_gemskit_addmv_total, programs, tile, reach, rows=rows, parts=parts, **scaling)
 
@@ -1044,8 +1086,9 @@ def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> 
 
 # ---- upsample_nearest1d --------------------------------------------------------------------------
 #
-# x is (rows, inputs) and y is (rows, outputs). Output o reads input int(float32(o) * ratio), or
-# the last one. The outputs that read one input are its readers. For 3 inputs and a ratio of 3/8:
+# x is (rows, inputs) and y is (rows, outputs). Output o reads input i = int(float32(o) * ratio),
+# or the last one. The outputs that read one input are its readers. For 3 inputs, 8 outputs and a
+# ratio of 3/8:
 #
 #     o    0 1 2 | 3 4 5 | 6 7
 #     i      0   |   1   |  2
@@ -1085,8 +1128,9 @@ def upsample_nearest1d(x: Tensor, outputs: int, ratio: float) -> _Launcher:
 
 @triton.jit
 def _first_reader(i: tl.tensor, ratio: tl.tensor, BITS: tl.constexpr):
-    """The first output whose source is at least i. It is near i / ratio, and bisecting its last
-    BITS on _source itself makes this the forward's exact transpose, however float32 rounds."""
+    """The first output whose source is at least i. It is among the 2^BITS around i / ratio, and
+    bisecting those on _source itself gives the forward's exact transpose, however float32 rounds.
+    """
     near = (i.to(tl.float32) / tl.full((), ratio, tl.float32)).to(i.dtype)
     o = tl.maximum(near - (2 ** (BITS - 1) - 2), 0)
     for bit in tl.static_range(BITS - 1, -1, -1):
@@ -1139,7 +1183,9 @@ def _gemskit_upsample_nearest1d_backward_exact(
 def _readers_tile(dx: _View, dy: _View) -> _Tile:
     readers = _cdiv(dy.sizes[1], dx.sizes[1])
     if _transposed(dx, dy):
-        return _Tile((*_grow((1, 1), 2048, dx, dy), 1), min(readers, 4), 8 if readers > 2 else 4)
+        # Lanes run along the rows. With a row for every thread, each searches for fewer inputs.
+        sides = _grow((1 if dy.alignment > 1 else 128, 1), 2048, dx, dy)
+        return _Tile((*sides, 1), min(readers, 4), 8 if readers > 2 else 4)
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
     threads = _fit(readers * dy.itemsize // 12, 32)
     layers = 1 if threads == 1 else min(_cdiv(readers, threads), 4)
@@ -1154,8 +1200,9 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launc
     dx_view = _dense((rows, inputs), dy.itemsize)
     reach, factor = max(dx_view.reach, dy_view.reach), outputs // inputs
     exact = ratio * factor == 1 and outputs == inputs * factor <= 2**24  # float32 counts that far
+    # A box must hold several inputs' readers, which it does up to a factor of 256.
     if exact and factor == _fit(factor, 256) and dy_view.order[0] == 1:
-        tile = _Tile(_grow((1, 1), 8192 // dy.itemsize // factor, dx_view))
+        tile = _Tile(_grow((1, 1), 8192 // dy.itemsize // factor, dx_view))  # 8 KB of dy
         return _bind(
             _gemskit_upsample_nearest1d_backward_exact, _programs(dx_view.sizes, tile.sides), tile,
             reach, dx_sizes=_sizes(dx_view), dy_sizes=_sizes(dy_view), dx_layout=dx_view.layout,
@@ -1164,11 +1211,13 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launc
 
     dy_view = dy_view._replace(alignment=_alignment(0, dy_view))  # along a row, loads are a gather
     tile = _readers_tile(dx_view, dy_view)
-    bits = (2 * (outputs >> 21) + 2).bit_length()  # i / ratio is off by under 2^-21 of itself
+    # i / ratio is off by under 2^-21 of itself, so below 2^21 outputs a search of four is enough.
+    bits = (2 * (outputs >> 21) + 2).bit_length()
     return _bind(
         _gemskit_upsample_nearest1d_backward, _programs(dx_view.sizes, tile.sides), tile,
         reach=max(reach, (inputs + tile.sides[1]) / ratio, inputs + 2**bits * ratio),
         sizes=_sizes(dx_view, dy_view), outputs=outputs, ratio=ratio, BITS=bits,
+        # The tile's third side, the readers, is no group of the views. It only takes lanes.
         dx_layout=dx_view._replace(order=(1, 0, 2)).layout,
         dy_layout=dy_view._replace(order=(2, *dy_view.order)).layout,
     )  # fmt: skip
@@ -1207,7 +1256,7 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
     constant_step = step == 1 or (step <= 4 and not dx_view.small)  # quicker to divide by
     tile = _copy_tile(dx_view, dy_view)
     if step > 1 and dy.itemsize == 2 and not _transposed(dx_view, dy_view):
-        tile = tile._replace(warps=2)  # most loads are masked, so a thread needs twice as many
+        tile = tile._replace(warps=2)  # most loads are masked, so a thread needs twice as many: 8%
     return _bind(
         _gemskit_slice_backward, _programs(dx_view.sizes, tile.sides), tile,
         reach=max(dx_view.reach, dy_view.reach), sizes=_sizes(dx_view, dy_view),
@@ -1220,8 +1269,9 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
 # ---- unfold_backward -----------------------------------------------------------------------------
 #
 # dy is (outer, window, k, inner), and element k of a window came from a = window * step + k. So
-# that no element needs a division, dx's axis is cut into hops of `leap` steps: dx is (outer, hop,
-# offset, inner). The windows that a hop looks into are its taps. For size 5, step 2 and leap 1:
+# that no element needs a division, dx's axis is cut into hops of pitch = leap * step elements,
+# and dx is (outer, hop, offset, inner). The windows that a hop looks into are its taps. For size 5,
+# step 2 and leap 1:
 #
 #     a           0 1 | 2 3 | 4 5 | 6 7 | 8
 #     window 0    0 1 | 2 3 | 4   |     |       hop 2 has three taps: k = 0, 1 of window 2,
@@ -1261,7 +1311,8 @@ def _gemskit_unfold_backward_overlapping(
     SUM: tl.constexpr = _sum_type(dx_ptr.dtype)
     at, mask = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
     o, hop, offset, i = at
-    a = hop * sizes[2] + offset
+    pitch = sizes[2]
+    a = hop * pitch + offset
     window = tl.minimum(hop * leap + leap, windows) - 1
     k = a - window * step
     last_ptr = _pointers(dy_ptr, dy_layout, (o, window, k, i))
@@ -1270,7 +1321,7 @@ def _gemskit_unfold_backward_overlapping(
     for done in range(0, taps, LAYERS):
         tap = done + layer
         covers = mask & (layer < LAYERS) & (tap <= window) & _within(k + tap * step, size)
-        dy = _load(last_ptr + tap * tap_stride, dy_layout, (0,), covers)
+        dy = _load(last_ptr + tap * tap_stride, dy_layout, (0,), covers)  # already in place
         dx += tl.sum(dy.to(SUM), 0, keep_dims=True)
     _store(dx_ptr, dx_layout, at, mask & (a < length), dx)
 
@@ -1285,11 +1336,12 @@ def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
     hops = 1
     if dy.order[0] == 2 and inner > 1 and pitch * dy.itemsize < 32:
         hops = _fit(taps, 8)  # they load from the same 32-byte sectors, so they go in one box
-    return _Tile(_grow((1, hops, 1, 1), elements, dx, dy, least=32), layers)
+    return _Tile(_grow((1, hops, 1, 1), elements, dx, dy, min_side=32), layers)
 
 
 def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
-    outer_walk, window_walk, inner_walk, k_walk = _view(dy, dim, dim + 1, dy.dim() - 1 or 1).walks
+    k_dim = max(dy.dim() - 1, 1)  # for a 0-d result, dy's one dim serves as its windows
+    outer_walk, window_walk, inner_walk, k_walk = _view(dy, dim, dim + 1, k_dim).walks
     dy_view = _view_of((outer_walk, window_walk, k_walk, inner_walk), dy.itemsize)
     outer, windows, size, inner = dy_view.sizes
     leap = 1
@@ -1298,8 +1350,7 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
         leap = max(1, min(size // 4, 32) // step) if size >= 32 else 1
     pitch = leap * step
     sizes = outer, _cdiv(length, pitch), pitch, inner
-    strides = length * inner, pitch * inner, inner, 1
-    dx_view = _view_of([_walk([dim]) for dim in zip(sizes, strides, strict=True)], dy.itemsize)
+    dx_view = _strided(sizes, (length * inner, pitch * inner, inner, 1), dy.itemsize)
     dx_view = dx_view._replace(alignment=math.gcd(dx_view.alignment, length * inner))
 
     along = _alignment(2, dx_view, dy_view)

@@ -12,12 +12,13 @@ The file keeps to these rules, which come from the vendor's compiler and tutoria
 
 - A handful of programs each loop over their share of the tiles. Dispatch is costly, and older
   runtimes silently drop grids over 512.
-- A tile holds 64 to 8,192 elements. More overflows a worker's 256 KB of local memory, and a
-  reduction narrower than a vector picks up garbage.
+- A tile that is loaded or stored has 64 to 8,192 elements. More overflows a worker's 256 KB of
+  local memory, and a reduction along fewer than a vector's picks up garbage.
 - Plain pointers, `index < n` masks and a scalar `other` lower to a fill and a block copy.
 - Any other load goes through _gather. Where a load is regular along one dim and gathered along the
   other, the compiler silently drops the offset of the regular one.
-- `index >= 0` is assumed true, so an index that may be negative is clamped and the value selected.
+- `index >= 0` is assumed true, so an index that may be negative is clamped and the value selected,
+  and no comparison is written with `>=` or `<=`.
 - No block pointers, atomics, `tl.gather`, `while` or libdevice: they do not lower.
 - Values widen to float32 as they are loaded, since float16 division and max would stay float16.
   Lanes are reduced once, after the loop.
@@ -125,9 +126,10 @@ def trial(x: Tensor) -> None:
 
 
 # ---- softmax -------------------------------------------------------------------------------------
-# Tensors are one batch of (rows, length), or if STRIDED (batches, length, rows). A row is `length`
-# elements that share one softmax. A program takes bands of ROWS rows, and reads each band twice in
-# tiles of COLS: once for its totals and once to write it.
+# Tensors are one batch of (rows, length), or (batches, length, rows) if STRIDED, which is when dim
+# is not the last. A row is `length` elements that share one softmax. A program takes bands of ROWS
+# rows, and reads each band twice in tiles of COLS: once for its totals and once to write it. The
+# store casts to the result's dtype.
 
 
 @triton.jit

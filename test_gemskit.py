@@ -622,6 +622,7 @@ PATHS = [
     *softmaxes(*PEELED, [8, 301], 1, bfloat16, knobs=("_RESIDENT",)),
     *softmaxes(*PEELED, [2, 16387], 1),
     ("softmax_split peel", Case("softmax", [[2, 17001]], {"dim": 1}, special=(-inf,), shift=-1e7)),
+    (RESIDENT[1], Case("softmax_backward", [[9, 64]] * 2, {"dim": 1, "input_dtype": float16})),
     ("addmv bias", Case("addmv", [[70], [70, 200], [200]], {"beta": 0.1, "alpha": 0.1}, float64)),
     ("addmv bias", transposed("addmv", [[1001], [1001, 9], [9]], {})),
     ("addmv bias peel", Case("addmv", [[], [37, 2001], [2001]], {}, float16)),

@@ -29,7 +29,7 @@ READ = {"attention", "vocab-50257", "tall", "odd", "x2", "rope-half", "patchtst"
 
 def tiles_of(workload: Workload) -> list[tuple[str, int]]:
     """The name of each kernel that a call would launch, and the elements in its tile."""
-    found = []
+    found: list[tuple[str, int]] = []
 
     def bind(kernel: Any, programs: int, tile: Any, reach: float, **named: Any) -> Any:
         layers = kernels._fit(tile.layers) * named.get("FACTOR", 1)

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import math
+import random
 import re
 import subprocess
 import sys
@@ -13,7 +15,7 @@ from examples import ROOT, each_op, matrix
 from torch.testing import assert_close
 
 import gemskit
-from test_gemskit import DEVICE, gpu, served_by
+from test_gemskit import DEVICE, FLOATS, gpu, served_by
 
 KERNELS = set(re.findall(r"def (_gemskit_(?!trial)\w+)", (ROOT / "kernels_nvidia.py").read_text()))
 
@@ -54,6 +56,47 @@ def test_only_the_board_takes_atomics_and_only_strong_accesses_touch_it():
 def test_a_changing_size_or_window_shares_few_compiles():
     for name, count in plans("variants").items():
         assert 0 < count <= (16 if name.endswith("small") else 40), name
+
+
+def any_view(rng, shape, dtype):
+    """A tensor without memory, with its dims in any order and some of them stepped or padded."""
+    strides, stride = [0] * len(shape), 1
+    for dim in (
+        rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.5 else range(len(shape))
+    ):
+        strides[-1 - dim] = stride * rng.choice([1, 1, 1, 1, 1, 2, 0])
+        stride = max(strides[-1 - dim], stride) * (shape[-1 - dim] + rng.choice([0, 0, 0, 1]))
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def test_real_sizes_get_tiles_that_a_gpu_can_hold():
+    """The properties lower the thresholds. Here sizes are real, and calls are only planned."""
+    kernels, rng, seen = gemskit._load("nvidia"), random.Random(0), set()
+
+    def bind(kernel, programs, tile, reach, **named):
+        seen.add(kernel.fn.__name__)
+        elements = math.prod(tile.sides) * kernels._fit(tile.layers) * named.get("FACTOR", 1)
+        assert all(n >= 1 and n & (n - 1) == 0 for n in (*tile.sides, tile.warps)), tile
+        assert tile.layers >= 1 and tile.warps <= 16 and 0 < programs < 2**31, tile
+        assert elements <= min(16384, 128 * 32 * tile.warps), tile
+
+    with mock.patch.object(kernels, "_bind", bind):
+        for _ in range(3000):
+            sizes = [round(2 ** rng.uniform(0, rng.choice([3, 7, 12, 18]))) for _ in range(4)]
+            if math.prod(sizes := [n * rng.choice([1, 8]) for n in sizes]) > 2**32:
+                continue
+            dtype, other, dim = *rng.choices(FLOATS["nvidia"], k=2), rng.randrange(4)
+            x, y = any_view(rng, sizes, dtype), any_view(rng, sizes, dtype)
+            step, stretched = rng.choice([1, 2, 3, sizes[3]]), sizes[2] * rng.choice([1, 2, 3, 256])
+            kernels.softmax(x, dim, other)
+            kernels.softmax_backward(x, y, dim, other)
+            kernels.addmv(x[0, 0, :, 0], x[0, 0], x[0, 0, 0], 1.0, 1.0)
+            kernels.upsample_nearest1d(x[0], sizes[0], sizes[3] / sizes[0])
+            dy = any_view(rng, [*sizes[:2], stretched], dtype)
+            kernels.upsample_nearest1d_backward(dy, sizes[2], sizes[2] / stretched)
+            kernels.slice_backward(x, dim, sizes[dim] * min(step, 3) + 1, 1, min(step, 3))
+            kernels.unfold_backward(x, 1, (sizes[1] - 1) * step + max(sizes[3], step), step)
+    assert seen == KERNELS
 
 
 def test_a_card_before_sm_70_fails_the_trial():
