@@ -850,12 +850,13 @@ def _plan(name: str, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | Non
     key: tuple = (name,)
     try:
         for option in options:  # with types, or 5.0 would pass for a 5 seen before
-            if type(option) is int or option is None:
+            kind = type(option)
+            if kind is int or option is None:
                 key += (option,)
-            elif isinstance(option, _SIZES):
+            elif issubclass(kind, _SIZES):
                 key += list, len(option), *option, *map(type, option)
             else:
-                key += type(option), option
+                key += kind, option
         flat_options = key
         for tensor in tensors:
             key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
