@@ -55,7 +55,7 @@ _SMALL = 2**23  # bytes up to which launching costs more than running, so kernel
 
 _Walk = tuple[tuple[int, int], ...]
 _ZERO, _ONE = tl.constexpr(0), tl.constexpr(1)
-_MULTIPLES = {factor: type("_Multiple", (int,), {"factor": factor}) for factor in (2, 4, 8)}
+_MULTIPLES = {1: int} | {n: type("_Multiple", (int,), {"factor": n}) for n in (2, 4, 8)}
 
 
 def _aligned(number: int, alignment: int) -> int:
@@ -63,7 +63,7 @@ def _aligned(number: int, alignment: int) -> int:
 
     Each note multiplies the compiles, so only numbers that decide an access's width get one.
     """
-    return _MULTIPLES.get(math.gcd(number, alignment), int)(number)
+    return _MULTIPLES[math.gcd(number, alignment)](number)
 
 
 class _Layout(NamedTuple):
@@ -111,18 +111,19 @@ def _walk(dims: Sequence[tuple[int, int]]) -> _Walk:
 
 
 def _view_of(walks: Sequence[_Walk], itemsize: int) -> _View:
-    sizes, nearest, last, alignment = [], [], 0, min(8, 16 // itemsize)
+    sizes, nearest, last = [], [], 0
     for walk in walks:
-        sizes.append(1)
-        nearest.append(walk[0][1] or math.inf if walk else math.inf)
+        elements = 1
         for size, stride in walk:
-            sizes[-1] *= size
+            elements *= size
             last += (size - 1) * stride
-            alignment = math.gcd(alignment, size if stride == 1 else stride)
-    order = tuple(sorted(range(len(walks)), key=lambda group: (nearest[group], -group)))
-    reach = max(last, math.prod(sizes))
-    if min(nearest) > 1 or reach * itemsize <= _SMALL:
-        alignment = 1
+        sizes.append(elements)
+        nearest.append(walk[0][1] if walk and walk[0][1] else math.inf)  # an expanded dim is last
+    order = tuple(sorted(range(len(walks) - 1, -1, -1), key=nearest.__getitem__))
+    reach, alignment = max(last, math.prod(sizes)), 1
+    if reach * itemsize > _SMALL and nearest[order[0]] == 1:
+        numbers = [size if stride == 1 else stride for walk in walks for size, stride in walk]
+        alignment = math.gcd(8, 16 // itemsize, *numbers)
     return _View(tuple(sizes), tuple(walks), order, alignment, reach, itemsize)
 
 
@@ -135,7 +136,8 @@ def _view(tensor: Tensor, *cuts: int) -> _View:
 
 def _strided(sizes: Sequence[int], strides: Sequence[int], itemsize: int) -> _View:
     """A view with one dim in each group."""
-    return _view_of([_walk([dim]) for dim in zip(sizes, strides, strict=True)], itemsize)
+    dims = zip(sizes, strides, strict=True)
+    return _view_of([((size, stride),) if size > 1 else () for size, stride in dims], itemsize)
 
 
 def _dense(sizes: Sequence[int], itemsize: int) -> _View:
@@ -155,11 +157,12 @@ def _alignment(group: int, *views: _View) -> int:
 
 def _sizes(result: _View, *sources: _View) -> tuple:
     """The result's sizes for a kernel's masks. A size of 1 is compiled in, to save a division."""
-    outer, *others = [
-        _aligned(size, _alignment(group, result, *sources))
-        for group, size in enumerate(result.sizes)
-    ]
-    return outer, *[_ONE if size == 1 else size for size in others]
+    sizes = list(result.sizes)
+    for view in (result, *sources):
+        if view.alignment > 1:
+            group = view.order[0]
+            sizes[group] = _aligned(sizes[group], _alignment(group, result, *sources))
+    return sizes[0], *[_ONE if size == 1 else size for size in sizes[1:]]
 
 
 # ---- Tiles: what one program takes ---------------------------------------------------------------
@@ -187,7 +190,8 @@ def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on th
 
 def _fit(size: int, limit: int = 2**62) -> int:
     """The smallest power of two that holds `size`, or `limit` if that is smaller."""
-    return max(1, min(1 << max(size - 1, 0).bit_length(), limit))
+    power = 1 << (size - 1).bit_length() if size > 1 else 1
+    return power if power <= limit else limit or 1
 
 
 def _side(size: int, min_side: int) -> int:
@@ -213,13 +217,13 @@ def _grow(
     A side stops at its group's size, or sooner to overhang less. But the nearest group's may always
     reach `min_side`, since cutting a short run costs more than masking its end.
     """
-    result, limits = views[0], []
+    result, small, limits = views[0], views[0].small, []
     for view in views:
         longest: list[int] = []
         for group in view.order:
             walk = view.walks[group]
             size = walk[0][0] if len(walk) > 1 else result.sizes[group]  # a run ends with its dim
-            longest.append(_fit(size) if result.small else _side(size, 1 if longest else min_side))
+            longest.append(_fit(size) if small else _side(size, 1 if longest else min_side))
         limits.append((view.itemsize, view.order, tuple(longest)))
     return _doubled(start, elements, run, tuple(limits))
 
