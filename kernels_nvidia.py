@@ -17,6 +17,7 @@ result, and dx and dy their gradients. Parameters in capitals are compiled in.
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -268,6 +269,7 @@ _INT32_REACH = 2**31 - 2**24  # the rest of int32's range is for a tile's overha
 _RAW_LAUNCH = _VERSION in [(3, 6), (3, 8), (3, 9)]  # a private interface, so only where it has run
 
 _compiled: dict[tuple, Any] = {}
+_compiling = threading.Lock()  # Triton loads a kernel at its first use, which two threads may race
 
 
 def _bind(kernel: Any, programs: int, tile: _Tile, reach: float, **arguments: Any) -> _Launcher:
@@ -290,9 +292,10 @@ def _bind(kernel: Any, programs: int, tile: _Tile, reach: float, **arguments: An
         if aligned not in starts:
             device, dtypes = tensors[0].get_device(), tuple([x.dtype for x in tensors])
             key = kernel.fn, tile.warps, device, dtypes, aligned, _form(values)
-            if key not in _compiled:
-                _compiled[key] = _compile(kernel, (*tensors, *values), index, tile.warps)
-            starts[aligned] = _starter(_compiled[key], programs, device)
+            with _compiling:
+                if key not in _compiled:
+                    _compiled[key] = _compile(kernel, (*tensors, *values), index, tile.warps)
+                starts[aligned] = _starter(_compiled[key], programs, device)
         starts[aligned](pointers + values)
 
     return launch
@@ -343,7 +346,8 @@ def _starter(compiled: Any, programs: int, device: int) -> _Launcher:
     Calling Triton's C launcher directly saves a third of a small call's time.
     """
     if not _RAW_LAUNCH or compiled.metadata.profile_scratch_size:  # a profiler needs its hooks
-        return lambda args: compiled[programs, 1, 1](*args)
+        public = compiled[programs, 1, 1]
+        return lambda args: public(*args)
     run, stream = compiled.run, torch._C._cuda_getCurrentRawStream
     head = compiled.function, False, False  # neither a cooperative nor a dependent launch
     scratch, metadata = (None, None), (compiled.packed_metadata, None, None, None)
@@ -837,6 +841,8 @@ def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> 
         most_parts = max(1, min(multiprocessors, 16 * threads // slots))
         if bundles * most_parts >= 3 * multiprocessors:
             break
+    else:  # still too few programs, which costs more than longer polls
+        most_parts = min(multiprocessors, 2 * most_parts)
     boxes = _cdiv(length, tile.sides[1] * most_parts)
     if slots >= 32 and sum(view.itemsize for view in inputs) == 2:
         boxes = max(boxes, 2)  # merging so many slots needs a part of 32 KB to pay for it
@@ -1191,7 +1197,7 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
         sides = _grow((1 if dy.alignment > 1 else 128, 1), 2048, dx, dy)
         return _Tile((*sides, 1), min(readers, 4), 8 if readers > 2 else 4)
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
-    threads = _fit(readers * dy.itemsize // 12, 32)
+    threads = _fit(_cdiv(readers * dy.itemsize, 12), 32)
     layers = 1 if threads == 1 else min(_cdiv(readers, threads), 4)
     elements = (1024 if readers == 1 else 512) // threads  # few, as each takes a loop of its own
     rows = _fit(dx.sizes[0], 4)  # which share the search for each input's readers

@@ -97,10 +97,11 @@ def measure(workload: Workload, peers: Sequence[str]) -> Row:
         if not error(result, expected) <= BOUNDS[result.dtype]:
             return row | {"failure": f"off by {error(result, expected):.1e}"}
         buffers = [(torch.randn(moved // 8, device="cuda"),) for _ in sets]
-        times: dict[str, float | str] = {
-            "copy": min(graph_us(torch.clone, buffers), graph_us(torch.neg, buffers)),
-            "gemskit": graph_us(workload.gemskit(), sets),
-        }
+        # The copy is timed on both sides, since a slow spell in it would flatter every share.
+        before = min(graph_us(torch.clone, buffers), graph_us(torch.neg, buffers))
+        ours = graph_us(workload.gemskit(), sets)
+        after = min(graph_us(torch.clone, buffers), graph_us(torch.neg, buffers))
+        times: dict[str, float | str] = {"copy": min(before, after), "gemskit": ours}
     except Exception as cause:
         return row | {"failure": failure(cause)}
     for name in peers:

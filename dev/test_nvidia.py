@@ -1,5 +1,6 @@
 """kernels_nvidia.py on cards that are not here, in its PTX, and in the ways that it launches."""
 
+import concurrent.futures
 import functools
 import json
 import math
@@ -7,6 +8,7 @@ import random
 import re
 import subprocess
 import sys
+import threading
 from unittest import mock
 
 import pytest
@@ -116,6 +118,22 @@ def test_both_launches_on_aligned_and_unaligned_pointers(ours, theirs, raw):
             x = buffer[offset : offset + 40].view(5, 8)
             assert_close(ours(x), theirs(x))
     assert paths
+
+
+@gpu
+@pytest.mark.parametrize("raw", [False, True])
+def test_threads_that_meet_a_new_kernel_at_once(raw):
+    kernels, x, together = gemskit._load("nvidia"), matrix(), threading.Barrier(8)
+
+    def call(rows):
+        together.wait()
+        return gemskit.softmax(x[:rows])
+
+    with served_by("nvidia", _compiled={}, _RAW_LAUNCH=raw and kernels._RAW_LAUNCH) as paths:
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            results = list(pool.map(call, [4, 5] * 4))
+        assert_close(results, [x[:4].softmax(1), x.softmax(1)] * 4)
+    assert len(paths) == 8
 
 
 @gpu
