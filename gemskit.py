@@ -647,7 +647,7 @@ def _check_tensors(**tensors: Tensor) -> None:
                 f"{name} is {tensor.dtype} on {tensor.device}, "
                 f"but {first_name} is {first.dtype} on {first.device}"
             )
-        if _in_memory(tensor) and _room(tensor) < _span(tensor):
+        if _in_memory(tensor) and tensor.numel() and _room(tensor) < _span(tensor):
             raise RuntimeError(f"{name}'s data is not allocated: its storage was freed or shrunk")
 
 

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import gemskit
-from test_gemskit import served_by
+from test_gemskit import DEVICE, served_by
 
 NUMBERS = [  # every argument that takes a real number
     ("beta", lambda x, number: gemskit.addmv(x[:, 0], x, x[0], beta=number)),
@@ -116,6 +116,29 @@ def test_storage_that_was_freed_or_shrunk_is_refused(file, name, shape, call):
             with pytest.raises(RuntimeError, match=f"{name}'s data is not allocated"):
                 call(shrunk(whole, offset, nbytes), ok)
     assert not paths or name == "out"
+
+
+def nothing(*shape):
+    """An empty view that begins past the end of its storage, like x[:, 2:] of an empty batch."""
+    return torch.empty(0, device=DEVICE).as_strided(shape, [1] * len(shape), 2)
+
+
+@either_server
+def test_an_empty_view_needs_no_storage(file):
+    rows, signal, ones = nothing(0, 4), nothing(0, 2, 4), torch.ones(4, device=DEVICE)
+    calls = [
+        (lambda: gemskit.softmax(rows), rows),
+        (lambda: gemskit.log_softmax_backward(rows, rows, 1), rows),
+        (lambda: gemskit.addmv(ones, nothing(4, 0), nothing(0), beta=2), 2 * ones),
+        (lambda: gemskit.addmv(ones, ones.diag(), ones, out=nothing(0)), 2 * ones),
+        (lambda: gemskit.upsample_nearest1d(signal, 4), signal),
+        (lambda: gemskit.upsample_nearest1d_backward(signal, 4, [0, 2, 4]), signal),
+        (lambda: gemskit.slice_backward(nothing(0), [4], 0, 2, 2, 1), 0 * ones),
+        (lambda: gemskit.unfold_backward(nothing(5, 0), [4], 0, 0, 1), 0 * ones),
+    ]
+    with served_by(file):
+        for call, expected in calls * 2:  # the second time with a cached plan
+            assert_close(call(), expected)
 
 
 def test_a_strided_view_needs_storage_up_to_its_last_element_and_no_further(paths):
