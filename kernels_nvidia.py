@@ -1223,9 +1223,11 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launc
     tile = _readers_tile(dx_view, dy_view)
     # i / ratio is off by under 2^-21 of itself, so below 2^21 outputs a search of four is enough.
     bits = (2 * (outputs >> 21) + 2).bit_length()
+    # Every lane counts on from its first reader for as long as the input with the most readers.
+    last_o = max((inputs + tile.sides[1]) / ratio, outputs) + outputs
     return _bind(
         _gemskit_upsample_nearest1d_backward, _programs(dx_view.sizes, tile.sides), tile,
-        reach=max(reach, (inputs + tile.sides[1]) / ratio, inputs + 2**bits * ratio),
+        reach=max(reach, last_o, inputs + 2**bits * ratio),
         sizes=_sizes(dx_view, dy_view), outputs=outputs, ratio=ratio, BITS=bits,
         # The tile's third side, the readers, is no group of the views. It only takes lanes.
         dx_layout=dx_view._replace(order=(1, 0, 2)).layout,
