@@ -18,8 +18,8 @@ float64) and are rounded once. Bad input raises before anything is written. An o
 where it differs from aten on purpose.
 
 aten serves the devices, dtypes and ops that no kernel file takes, as well as torch.func,
-forward-mode AD, jit.trace and tensor subclasses. An accelerator whose kernels cannot start gets
-aten and one warning. Two environment variables are read at the first call:
+forward-mode AD, jit.trace and tensor subclasses, and the values are then aten's, rounding included.
+An accelerator whose kernels cannot start gets aten and one warning. Set these before a first call:
 
     GEMSKIT_BACKEND=nvidia|kunlunxin|spacemit|aten    force the choice; failing is then an error
     TRITON_INTERPRET=1                                run the kernels on a CPU, slowly
@@ -86,7 +86,10 @@ def softmax(
 def softmax_backward(
     grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """output * (grad_output - (grad_output * output).sum(dim)), in `input_dtype`."""
+    """output * (grad_output - (grad_output * output).sum(dim)), where `output` is softmax's.
+
+    The result has `input_dtype`, which by default is output's.
+    """
     return _run("softmax_backward", (grad_output, output), dim, input_dtype)
 
 
@@ -104,7 +107,7 @@ def log_softmax(
 def log_softmax_backward(
     grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """grad_output - exp(output) * grad_output.sum(dim), in `input_dtype`."""
+    """grad_output - exp(output) * grad_output.sum(dim). Arguments are softmax_backward's."""
     return _run("log_softmax_backward", (grad_output, output), dim, input_dtype)
 
 
@@ -124,7 +127,7 @@ def addmv(
     return _run_addmv(input, mat, vec, beta, alpha, out)
 
 
-addmv_out = addmv
+addmv_out = addmv  # its name in FlagGems, the library of Triton ops whose signatures these follow
 
 
 def upsample_nearest1d(
@@ -181,7 +184,8 @@ def unfold_backward(
 ) -> Tensor:
     """The gradient of x in x.unfold(dim, size, step): each element sums the windows that cover it.
 
-    Unlike aten, it sums half types in float32 and refuses a `grad_in` of the wrong shape.
+    Unlike aten, it sums half types in float32 and refuses a `grad_in` that does not broadcast to
+    the windows' shape.
     """
     return _run("unfold_backward", (grad_in,), input_sizes, dim, size, step)
 
@@ -192,8 +196,9 @@ _Names = Iterable[str] | str | None
 def enable(ops: _Names = None, *, include: _Names = None, exclude: _Names = None) -> None:
     """Send torch's own calls of `ops` (by default all), less `exclude`, to the kernels.
 
-    It holds in every thread, and a call that the kernels do not take still reaches aten. `include`
-    is FlagGems' word for `ops`, and as there it overrides `exclude`. Needs torch 2.9.
+    It holds in every thread, and a call that the kernels do not take still reaches aten. It never
+    turns off an op that is on. `include` is FlagGems' word for `ops`, and as there it overrides
+    `exclude`. Needs torch 2.9.
     """
     names = _select(ops, include, exclude)
     _want(names, who=names)  # so a repeated call adds nothing
@@ -207,8 +212,8 @@ def disable() -> None:
 def use_gems(ops: _Names = None, *, include: _Names = None, exclude: _Names = None) -> "_Block":
     """`enable` for a `with` block or a decorated function.
 
-    The block gets a Counter of the calls that kernels serve while it is open, by op. An op stays on
-    while another block or `enable` still wants it.
+    The block gets a Counter, by op, of torch's own calls that kernels serve while it is open. An op
+    stays on while another block or `enable` still wants it.
     """
     return _Block(_select(ops, include, exclude))
 
@@ -225,6 +230,10 @@ def backend(device_or_tensor: torch.device | str | int | Tensor) -> str:
 # and describes the call as a _Call. It reads no data and launches nothing, so it serves eager
 # calls, compilers and the switch alike. Beside it is its gradient, and _define joins the two. As in
 # the kernel files, x is an input, y a result, and dx and dy their gradients.
+#
+# A planner is a kernel file's function for one op: it reads shapes and returns a launcher. In a
+# gradient, needs[i] says whether tensor i wants one, and `ctx` holds what the op `saves`, its
+# options, and its first input's shape and dtype.
 #
 # Part 3's _run(name, tensors, *options) runs an op. Casts and mirrored slices come before that, in
 # a small _run_<op>. Whatever a public function calls is marked torch.fx.wrap: fx records it as one
@@ -245,7 +254,7 @@ class _Call(NamedTuple):
     args: tuple  # checked, expanded, and in the form of the op's schema
     shape: Sequence[int]  # of the result
     dtype: torch.dtype
-    kernel: Callable[[Callable], _Launcher]  # asks a kernel file's planner (part 5) for a launcher
+    kernel: Callable[[Callable], _Launcher]  # calls the planner that it is given
     aten: Callable[[], Tensor]  # from the caller's own arguments, so that a trace fits new sizes
 
 
@@ -435,7 +444,7 @@ def _addmv_gradient(run: _Run, ctx: Any, grad: Tensor, beta: Any, alpha: Any) ->
     (mat, vec), needs = ctx.saved_tensors, ctx.needs_input_grad
     of_input = grad * beta if needs[0] else None
     of_mat = of_vec = None
-    if needs[1]:  # scaled last, or a half type could overflow on the way
+    if needs[1]:  # scaled last, as in aten, so a half type overflows only where it does there
         of_mat = torch.outer(grad, vec) if alpha else grad.new_zeros(grad.size(0), vec.size(0))
         of_mat = of_mat if alpha == 1 else of_mat * alpha
     if needs[2]:
@@ -739,7 +748,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _transformed = torch._C._are_functorch_transforms_active  # torch.func
 _tracer = getattr(torch._C, "_get_tracing_state", lambda: None)  # jit.trace, which torch may drop
 _compiling = torch.compiler.is_dynamo_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack  # make_fx, fake tensors
+_dispatch_modes = torch._C._len_torch_dispatch_stack  # such as make_fx's
 _pre_dispatch_modes = torch._ops._len_torch_dispatch_stack_pre_dispatch  # export; slow to ask, but
 _function_modes = torch._C._is_torch_function_mode_enabled  # they always come with one of these
 
@@ -772,7 +781,7 @@ def _route(tensors: tuple[Tensor, ...]) -> str:
     watched = _compiling() or _dispatch_modes() or (_function_modes() and _pre_dispatch_modes())
     route = "dispatcher" if watched else "kernel"
     for tensor in tensors:
-        if type(tensor) not in _PLAIN:
+        if type(tensor) not in _PLAIN:  # a fake tensor too, but Dynamo shows its own as plain
             return "aten"
         try:  # the dispatcher copes with what is empty, meta, a lazy zero or lazily negated
             if route == "dispatcher" or not tensor.data_ptr() or tensor.is_neg():
@@ -866,7 +875,7 @@ def _plan(name: str, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | Non
     if plan:  # the one check whose answer the key does not hold
         for i, span in plan.spans:
             if _room(tensors[i]) < span:
-                return None
+                return None  # the caller then runs the checks again, or leaves them to aten
     elif plan is False:
         plan = _make_plan(_OPS[name], tensors, options)
         if len(_plans) >= 4096:
@@ -1058,6 +1067,9 @@ for _op in _OPS.values():
 # An op is wanted by each `enable` and each open block that names it. While it is, a Python function
 # stands in torch's dispatcher in place of the device's own kernel for each of aten's overloads of
 # it. A call that has no plan is passed on to the kernel beneath.
+#
+# torch's functions end in these overloads: F.cross_entropy calls _log_softmax, for one. They lie
+# below autocast and autograd, so aten's own gradients apply, and call the backward overloads.
 
 
 class _Overloads(NamedTuple):
@@ -1204,7 +1216,10 @@ def _dispatch_keys() -> list[str]:
 
 
 def _override(name: str, overload_name: str, key: str) -> Callable[..., Tensor]:
-    """What the dispatcher calls for one of aten's overloads, on the devices of one key."""
+    """What the dispatcher calls for one of aten's overloads, on the devices of one key.
+
+    It passes the call's dispatch `keys` first, for the kernel beneath.
+    """
     packet, _, variant = overload_name.partition(".")
     overload = getattr(getattr(_aten, packet), variant or "default")
     in_place = packet.endswith("_")
@@ -1217,14 +1232,15 @@ def _override(name: str, overload_name: str, key: str) -> Callable[..., Tensor]:
         tensors, keywords = args[:count], kwargs.copy()
         out = args[0] if in_place else keywords.pop(out_name, None)
         plan = None
-        try:  # a subclass that is listening would hear calls that aten never makes
+        try:
+            # A subclass's __torch_function__ would hear our checks, which aten never makes.
             if not has_torch_function(tensors) and (options := translate(*args, **keywords)):
                 plan = _plan(name, tensors, options)
         except (IndexError, RuntimeError, ValueError):  # aten has its own error, or is lenient
             _choose(tensors[0].device)  # raises again if it was a forced backend that failed
         if not plan or plan.launch is _zero or (out is not None and not plan.fits(out, tensors)):
             return pass_on(keys, args, kwargs)
-        if plan.broadcast and name == "unfold_backward":  # aten's alone does not broadcast
+        if plan.broadcast and name == "unfold_backward":  # which in aten does not broadcast
             return pass_on(keys, args, kwargs)
         with _switch_lock:
             for counter in _counters.values():
@@ -1446,7 +1462,7 @@ def _check_op(op: _Op, device: str, dtype: torch.dtype, bound: float) -> bool:
     rows = 8192 if timed else 5
     x = torch.randn(rows, 2000, device=device, dtype=dtype)
     examples: dict[str, tuple] = {
-        "softmax": (x.T.contiguous().T, 1, None),
+        "softmax": (x.T.contiguous().T, 1, None),  # stored by columns, to try a strided input
         "softmax_backward": (x, x.softmax(1), 1, None),
         "log_softmax": (x, 1, None),
         "log_softmax_backward": (x, x.log_softmax(1), 1, None),

@@ -8,10 +8,13 @@ Nothing is autotuned.
 After a shared top comes one section for each op: its kernels, the rule for their tile, and a
 planner named as the op. A section needs only the top. Delete one, and aten serves that op.
 
-gemskit.py calls a planner once for each combination of shapes, strides and dtypes. The arguments
-are valid, no tensor is empty, and no step is over its axis's length plus one. The planner returns
-`launch(out, *inputs)`, which fills the contiguous `out`. In kernels, x is an op's input, y its
-result, and dx and dy their gradients. Parameters in capitals are compiled in.
+gemskit.py calls a planner once for each combination of device, shapes, strides, dtypes and options.
+The arguments are valid, no tensor is empty, and no step is over its axis's length plus one. The
+planner returns `launch(out, *inputs)`, which fills the contiguous `out`.
+
+In kernels, x is an op's input, y its result, and dx and dy their gradients. A kernel's tl.tensor
+parameters are scalars. Those in capitals are compiled in, as is any that a planner gives as a
+tl.constexpr, such as _ONE.
 """
 
 import functools
@@ -31,6 +34,7 @@ if _VERSION < (3, 6):
     raise RuntimeError(f"Triton {triton.__version__} is too old. Install 3.6 or later")
 
 DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+# These reach only the kernels that move values.
 DTYPES |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 _Launcher = Callable[..., object]
@@ -50,7 +54,8 @@ _Launcher = Callable[..., object]
 #
 # A thread can move up to 16 bytes of neighbours as one vector, but only if the compiler knows that
 # every vector is aligned and whole. A view's alignment is the most elements, 1, 2, 4 or 8, for
-# which that holds: it divides the size of the dim whose stride is 1, and every other stride.
+# which that holds: it divides the size of the dim whose stride is 1, and every other stride. A
+# small view's alignment is always 1, so that its shapes share their compiles.
 
 _SMALL = 2**23  # bytes up to which launching costs more than running, so kernels are kept generic
 
@@ -579,8 +584,8 @@ def _gemskit_softmax_backward_resident(
 #     part 2    top 2.5   total 52.3     posted
 #
 # Dense rows that are not known to be aligned still get vectors, by PEEL. It cuts each row into an
-# aligned body and up to 14 edge elements, which every part adds to the totals and part 0 writes.
-# For rows of 19, indexed as one flat array:
+# aligned body and up to 14 edge elements. Each program adds those to its own copy of the row's
+# total, and only part 0 writes them. For rows of 19, indexed as one flat array:
 #
 #     offset    16 17 18 | 19 20 21 22 23 | 24 ... 31 | 32 33 34 35 36 37 | 38
 #     row 1              |      edge      |   body    |       edge        |
@@ -637,8 +642,8 @@ def _wait(
     board, parts: tl.tensor, patience: tl.tensor,
     PARTS: tl.constexpr, WORDS: tl.constexpr, SIDES: tl.constexpr,
 ):  # fmt: skip
-    """Poll a bundle's board. Returns its words, a layer for each part, and the first late part.
-    PARTS is `parts` rounded up to the layers of that array, and is returned if none is late.
+    """Poll a bundle's board. Returns its words, a layer for each part, and the first late part, or
+    PARTS if none is late. PARTS is a power of two that holds `parts` and gives each thread a slot.
 
     It cannot hang: on a crowded GPU a late part's program may be unable to start, so after
     `patience` polls the caller gives up, and scans and posts that part itself, to the same bits.
@@ -765,13 +770,14 @@ def _thread_share(views: Sequence[_View], length: int) -> tuple[int, int]:
         in_flight = min(8 * vector, 32 // itemsize)
         return min(max(in_flight, length // 32), 32), _cdiv(16, vector * itemsize)
     # Rows lie side by side. A thread shuffles for each row that it has a share of, so it takes
-    # whole rows, up to 64 elements. But layers would cut the runs of a result along the axis.
+    # whole rows, up to 64 elements, as layers. A result that runs along the axis gets only one
+    # layer, since more would shorten the runs of its stores.
     elements = min(max(length * vector, 16), 64)
     return elements, 1 if result.order[0] == 1 else min(elements // vector, 16)
 
 
 def _resident_tile(views: Sequence[_View]) -> _Tile | None:
-    """None if no bundle fits in one program, even with runs of only 16 elements. For example:
+    """None if no bundle fits in one program, even with runs of only 16 elements. In large tensors:
 
     float16 rows of 197, dense                     sides (4, 32, 1), 8 layers, 4 warps
     float32 rows of 19, 1,024 of them side by side     (1, 2, 256), 10 layers, 4 warps
@@ -808,7 +814,7 @@ def _split_tile(views: Sequence[_View], run: int) -> _Tile:
     input_bytes = sum(view.itemsize for view in inputs)  # for each element
     if outer * inner > 1:  # few warps, since each has a share of every row, and they must merge
         elements, warps = min(8192, 2**16 // input_bytes), 4
-    else:  # up to 128 bytes in flight for each thread
+    else:  # one row, with 64 to 256 bytes in flight for each thread
         elements = 8192 if len(inputs) == 1 and not result.small else 4096
         warps = min(2 * input_bytes, 8)
     return _Tile((outer, elements // (outer * inner), inner), warps=warps)
@@ -829,8 +835,9 @@ def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> 
     outer, length, inner = result.sizes
     multiprocessors = _multiprocessors()
 
-    # Runs are a cache line, or less for a transpose, and least if its loads take a register each.
-    # They shrink further if a few wide bundles would leave the GPU idle.
+    # Runs are a cache line of 128 bytes. A transpose needs runs both ways, so it gets 64, or 32 in
+    # a forward whose scalar loads take a register each. They shrink further if a few wide bundles
+    # would leave the GPU idle.
     scalar_forward = len(inputs) == 1 and inputs[0].alignment == 1
     longest = 128 if not _transposed(*views) else 32 if scalar_forward else 64
     for run in (longest, min(longest, 64), 32):
@@ -867,7 +874,7 @@ def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> 
 def _plan_rows(resident: Any, split: Any, words: int, log: bool, **named: _View) -> _Launcher:
     """Plan either direction, from its two kernels and their views by name, the result's first."""
     for name, view in named.items():
-        if view.order[0] != 1 and view.alignment > 4:  # a vector of rows repeats each row's work
+        if view.order[0] != 1 and view.alignment > 4:  # or each thread would reduce 8 rows
             named[name] = view._replace(alignment=4)
     views = list(named.values())
     if not (tile := _resident_tile(views)):
@@ -1052,7 +1059,7 @@ def _rows_tile(mat: _View, peel: bool) -> _Tile:
     width = min(_fit(cols) if mat.small else _side(cols, 128 if vectors else 32), 1024)
     height = elements // width  # these rows share the loads of vec
     if width == 1024 and rows >= 512 and not peel:
-        # Lower blocks, if that makes 1,024 of them, fill the GPU without a second launch.
+        # Lower blocks, so that there are 512 or more, fill the GPU without a second launch.
         height = _fit(rows // 1024, height)
     width = _fit(cols, elements // height)
     layers = _fit(width // 2, 2 if vectors and width < 256 else 4)  # each with runs of its own
@@ -1081,7 +1088,8 @@ def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> 
         return _bind(_gemskit_addmv, blocks, tile, reach, **product, **scaling)
 
     sum_parts = _bind(_gemskit_addmv_parts, blocks * parts, tile, reach, blocks=blocks, **product)
-    side = _fit(max(parts, 32))  # all of a row's parts, which are at most 1,024
+    # A program takes 1,024 sums, which is the most parts that a row has. Up to 32 share a compile.
+    side = _fit(max(parts, 32))
     tile = _Tile((1024 // side, side))
     programs = _cdiv(rows, tile.sides[0])
     total = _bind(_gemskit_addmv_total, programs, tile, reach, rows=rows, parts=parts, **scaling)
@@ -1179,7 +1187,8 @@ def _gemskit_upsample_nearest1d_backward_exact(
     dx_ptr, dy_ptr, dx_sizes: tl.tuple, dy_sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
     FACTOR: tl.constexpr, SIDES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """dx[row, i] = sum(dy[row, i * FACTOR : (i + 1) * FACTOR]), for a power of two.
+    """dx[row, i] = sum(dy[row, i * FACTOR : (i + 1) * FACTOR]), where outputs is exactly inputs
+    times a power of two, so that no reader needs a search.
 
     One program writes a box of dx. Its readers are a box of dy, which it loads as vectors.
     """
@@ -1191,6 +1200,7 @@ def _gemskit_upsample_nearest1d_backward_exact(
 
 
 def _readers_tile(dx: _View, dy: _View) -> _Tile:
+    """Each input costs two _first_reader searches and a loop, so a thread takes only 4 to 16."""
     readers = _cdiv(dy.sizes[1], dx.sizes[1])
     if _transposed(dx, dy):
         # Lanes run along the rows. With a row for every thread, each searches for fewer inputs.
@@ -1199,7 +1209,7 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
     threads = _fit(_cdiv(readers * dy.itemsize, 12), 32)
     layers = 1 if threads == 1 else min(_cdiv(readers, threads), 4)
-    elements = (1024 if readers == 1 else 512) // threads  # few, as each takes a loop of its own
+    elements = (1024 if readers == 1 else 512) // threads
     rows = _fit(dx.sizes[0], 4)  # which share the search for each input's readers
     return _Tile((*_grow((rows, 1), elements, dx), threads), layers)
 
@@ -1268,7 +1278,7 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
     constant_step = step == 1 or (step <= 4 and not dx_view.small)  # quicker to divide by
     tile = _copy_tile(dx_view, dy_view)
     if step > 1 and dy.itemsize == 2 and not _transposed(dx_view, dy_view):
-        tile = tile._replace(warps=2)  # most loads are masked, so a thread needs twice as many: 8%
+        tile = tile._replace(warps=2)  # most loads are masked, so a thread needs twice as many
     return _bind(
         _gemskit_slice_backward, _programs(dx_view.sizes, tile.sides), tile,
         reach=max(dx_view.reach, dy_view.reach), sizes=_sizes(dx_view, dy_view),
@@ -1282,7 +1292,8 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
 #
 # dy is (outer, window, k, inner), and element k of a window came from a = window * step + k. So
 # that no element needs a division, dx's axis is cut into hops of pitch = leap * step elements,
-# and dx is (outer, hop, offset, inner). The windows that a hop looks into are its taps. For size 5,
+# and dx is (outer, hop, offset, inner), whose `sizes` the kernels get. `length` is that of dx's
+# axis, and `size` that of a window. The windows that a hop looks into are its taps. For size 5,
 # step 2 and leap 1:
 #
 #     a           0 1 | 2 3 | 4 5 | 6 7 | 8
@@ -1339,11 +1350,12 @@ def _gemskit_unfold_backward_overlapping(
 
 
 def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
-    """64 bytes of loads in flight for each thread, from up to 8 taps at once."""
+    """64 bytes of loads in flight for each thread, usually from up to 8 taps at once."""
     _, _, pitch, inner = dx.sizes
     layers = _fit(taps, 8) if dy.small else _cdiv(taps, _cdiv(taps, 8))  # 9 taps are 5 and 4
     elements = 128 * max(64 // dy.itemsize // _fit(layers), dy.alignment)
-    if taps > 8 and dx.reach < 2048 * elements:  # too few boxes to fill the GPU: share out taps
+    if taps > 8 and dx.reach < 2048 * elements:
+        # Too few boxes to fill the GPU. In a box smaller than the program, threads share the taps.
         elements, layers = 64, _fit(taps, 64)
     hops = 1
     if dy.order[0] == 2 and inner > 1 and pitch * dy.itemsize < 32:
