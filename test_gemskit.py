@@ -86,6 +86,8 @@ def set_up():
     if INTERPRETED and DEVICE == "cpu":
         from triton.runtime import interpreter
 
+        # The overflow check doubles the interpreter's time, and only debug mode reads its result.
+        vars(interpreter.interpreter_builder.options)["sanitize_overflow"] = False
         executor = interpreter.GridExecutor
         executor.__call__ = inside_storage(interpreter, quicker(interpreter, executor.__call__))
     chip = gemskit._detect(DEVICE)
