@@ -34,6 +34,7 @@ import dataclasses
 import functools
 import importlib.machinery
 import importlib.util
+import numbers
 import operator
 import os
 import platform
@@ -258,6 +259,16 @@ class _Call(NamedTuple):
     aten: Callable[[], Tensor]  # from the caller's own arguments, so that a trace fits new sizes
 
 
+@dataclasses.dataclass
+class _Idle:
+    """The launcher of a call that leaves a kernel nothing to do: out = beta * its first tensor."""
+
+    beta: Any = 0
+
+    def __call__(self, out: Tensor, first: Tensor, *_: Tensor) -> Tensor:
+        return torch.mul(first, self.beta, out=out) if self.beta else out.zero_()
+
+
 @dataclasses.dataclass(eq=False)
 class _Op:
     name: str
@@ -421,11 +432,7 @@ def _addmv(input: Tensor, mat: Tensor, vec: Tensor, given_beta: Any, given_alpha
     bias = _expand("input", input, [mat.size(0)])
 
     def kernel(planner: Callable) -> _Launcher:
-        if alpha and mat.numel():
-            return planner(bias, mat, vec, beta, alpha)
-        if beta:  # there is no product to compute
-            return lambda out, bias, *_: torch.mul(bias, beta, out=out)
-        return _zero
+        return planner(bias, mat, vec, beta, alpha) if alpha and mat.numel() else _Idle(beta)
 
     def aten() -> Tensor:
         bias = input.expand(mat.size(0))  # or an empty mat would give a result of input's shape
@@ -684,6 +691,8 @@ def _number(name: str, value: Any) -> Any:
             raise TypeError(f"{name} must be a number: as a tensor it would get no gradient")
     if not isinstance(value, _NUMBERS) and hasattr(value, "item"):  # a tensor, or one of numpy's
         value = value.item()
+        if not isinstance(value, _NUMBERS) and isinstance(value, numbers.Real):  # a long double
+            value = float(value)
     if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if isinstance(value, int) and not torch.compiler.is_compiling():  # no guard on a symbol
@@ -895,9 +904,9 @@ def _make_plan(op: _Op, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | 
         return None
     if not (dtype.is_floating_point or dtype in op.integers):
         return None
-    launch: _Launcher = _zero
-    if first.numel() and all(shape):
-        launch = _on_device(device, call.kernel(planner))
+    launch = call.kernel(planner) if first.numel() and all(shape) else _Idle()
+    if not isinstance(launch, _Idle):
+        launch = _on_device(device, launch)
     allocate: Callable = functools.partial(Tensor.new_empty, size=shape, dtype=dtype)
     if first.shape == shape and first.dtype == dtype and first.is_contiguous():
         if 0 not in shape and 1 not in shape:  # such a dim may have any stride, which it would copy
@@ -905,11 +914,6 @@ def _make_plan(op: _Op, tensors: tuple[Tensor, ...], options: tuple) -> _Plan | 
     spans = list(enumerate(map(_span, tensors)))
     broadcast = None if first is tensors[0] else first.shape
     return _Plan(op, call.args[op.count :], shape, dtype, allocate, launch, spans, broadcast)
-
-
-def _zero(out: Tensor, *_: Tensor) -> Tensor:
-    """The launcher of a call that has nothing to read or to write, which no kernel is given."""
-    return out.zero_()
 
 
 _interpreter_lock = threading.RLock()
@@ -968,7 +972,9 @@ def _span(tensor: Tensor) -> int:
 
 def _assign(out: Tensor, result: Tensor) -> Tensor:
     if _untraced(_needs_resizing, out, result):
-        return torch.cat([result], out=out)  # jit.trace would not record a resize_
+        if _tracer():  # which would not record a resize_
+            return torch.cat([result], out=out)
+        out.resize_(result.shape)
     return out.copy_(result)
 
 
@@ -1098,7 +1104,7 @@ def _from_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) 
 def _from_addmv(
     input: Tensor, mat: Tensor, vec: Tensor, beta: Any = 1, alpha: Any = 1
 ) -> tuple | None:
-    return (beta, alpha) if alpha and mat.numel() else None  # without a product no kernel runs
+    return beta, alpha
 
 
 _OVERLOADS = {
@@ -1146,8 +1152,8 @@ class _Block(_DecoratorContextManager):
     @_uncompiled
     def __exit__(self, *exception: object) -> None:
         with _switch_lock:
-            entry = self.entries.pop()
-            del _counters[entry]
+            entry = self.entries.pop() if self.entries else None
+            _counters.pop(entry, None)
             _wanted.pop(entry, None)  # unless `disable` has
             _switch()
 
@@ -1238,8 +1244,10 @@ def _override(name: str, overload_name: str, key: str) -> Callable[..., Tensor]:
                 plan = _plan(name, tensors, options)
         except (IndexError, RuntimeError, ValueError):  # aten has its own error, or is lenient
             _choose(tensors[0].device)  # raises again if it was a forced backend that failed
-        if not plan or plan.launch is _zero or (out is not None and not plan.fits(out, tensors)):
+        if not plan or (out is not None and not plan.fits(out, tensors)):
             return pass_on(keys, args, kwargs)
+        if isinstance(plan.launch, _Idle):  # not counted; aten's addmv would get its shape wrong
+            return plan.run(tensors, out) if name == "addmv" else pass_on(keys, args, kwargs)
         if plan.broadcast and name == "unfold_backward":  # which in aten does not broadcast
             return pass_on(keys, args, kwargs)
         with _switch_lock:

@@ -2,6 +2,7 @@
 
 import collections
 
+import numpy
 import pytest
 import torch
 from examples import aten, matrix, shrunk
@@ -51,6 +52,13 @@ def test_a_number_too_large_for_a_float_is_named(name, call, file, number):
     with served_by(file) as paths, pytest.raises(RuntimeError, match=f"{name} is too large"):
         call(matrix(), number)
     assert not paths
+
+
+@each_number
+@pytest.mark.parametrize("kind", [numpy.int8, numpy.float16, numpy.longdouble, numpy.array])
+def test_numpys_numbers_are_numbers(name, call, kind, paths):
+    x = matrix()
+    assert torch.equal(call(x, kind(2)), call(x, 2.0))
 
 
 def test_a_cached_plan_lets_no_float_pass_in_any_kind_of_sequence(paths):

@@ -205,7 +205,7 @@ def test_nesting_and_exceptions():
     first, second = gemskit.use_gems(), gemskit.use_gems("addmv")  # as two threads may overlap
     first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
     assert on() == ["addmv"]
-    second.__exit__(None, None, None)
+    second.__exit__(None, None, None), second.__exit__(None, None, None)  # once too often
     assert on() == []
     with second:
         with second:
@@ -235,7 +235,6 @@ DECLINED = [
     lambda x: torch.addmv(x[:, 0], x, x[0], out=x.new_empty(12)[::2]),
     gradient(lambda x: x.cfloat()[1:].abs()),
     lambda x: aten.unfold_backward(x[:1, :3], [8], 0, 3, 2),  # one window of three
-    lambda x: torch.addmv(x[:, 0], x, x[0], alpha=0),
     lambda x: softmax_out(y := x.clone(), y, 1, False),
     lambda x: log_softmax_out(x.new_empty(0), x, 1, False),
 ]
@@ -247,6 +246,18 @@ def test_what_the_kernels_do_not_take_goes_to_aten(call, paths):
     expected = call(x)
     with gemskit.use_gems() as served:
         assert_close(call(x), expected, check_stride=True)
+    assert not paths and not served
+
+
+def test_addmv_without_a_product_keeps_the_direct_calls_answer(paths):
+    """aten's has the shape of `input`, or in a half type may read `mat`."""
+    x, one = matrix(dtype=torch.float16), torch.ones((), device=DEVICE, requires_grad=True)
+    with gemskit.use_gems("addmv") as served:
+        y = torch.addmv(one, matrix(5, 0), matrix(1, 0)[0], beta=2)
+        assert y.tolist() == [2] * 5 and torch.autograd.grad(y.sum(), one)[0] == 10
+        assert torch.addmv(one[None], matrix(0, 8), matrix()[0]).shape == (0,)
+        assert torch.equal(torch.addmv(x[:, 0], x * torch.nan, x[0], alpha=0), x[:, 0])
+        assert not x[:, 0].clone().addmv_(x * torch.nan, x[0], beta=0, alpha=0).any()
     assert not paths and not served
 
 

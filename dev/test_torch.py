@@ -249,6 +249,14 @@ def test_transform(ours, theirs, name, paths):
     assert bool(paths) == (name in BY_KERNELS)
 
 
+@pytest.mark.parametrize("name", ["vmap", "jvp", "forward AD"])
+@pytest.mark.filterwarnings("ignore")
+def test_an_empty_out_is_resized_under_a_transform(name, paths):
+    x, transform = matrix(), BY_ATEN[name]
+    result = transform(lambda x: gemskit.addmv(x[:, 0], x, x[0], out=x.new_empty(0)), x)
+    assert_close(result, transform(lambda x: torch.addmv(x[:, 0], x, x[0]), x))
+
+
 def test_dtypes_that_no_kernel_takes_go_to_aten(paths):
     x = matrix(dtype=torch.complex64, requires_grad=True)
     for name in ("addmv", "slice_backward", "unfold_backward"):
