@@ -663,7 +663,7 @@ def _check_tensors(**tensors: Tensor) -> None:
                 f"{name} is {tensor.dtype} on {tensor.device}, "
                 f"but {first_name} is {first.dtype} on {first.device}"
             )
-        if _in_memory(tensor) and tensor.numel() and _room(tensor) < _span(tensor):
+        if _in_memory(tensor) and _room(tensor) < _span(tensor):
             raise RuntimeError(f"{name}'s data is not allocated: its storage was freed or shrunk")
 
 
@@ -955,8 +955,8 @@ def _in_memory(tensor: Tensor) -> bool:
 
 def _room(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its storage."""
-    offset: Any = tensor.storage_offset()
-    return tensor.untyped_storage().nbytes() - offset * tensor.itemsize
+    offset: Any = tensor.storage_offset()  # which in an empty view may lie past that end
+    return max(tensor.untyped_storage().nbytes() - offset * tensor.itemsize, 0)
 
 
 def _span(tensor: Tensor) -> int:
@@ -1101,9 +1101,7 @@ def _from_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) 
     return None
 
 
-def _from_addmv(
-    input: Tensor, mat: Tensor, vec: Tensor, beta: Any = 1, alpha: Any = 1
-) -> tuple | None:
+def _from_addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any = 1, alpha: Any = 1) -> tuple:
     return beta, alpha
 
 
@@ -1152,8 +1150,10 @@ class _Block(_DecoratorContextManager):
     @_uncompiled
     def __exit__(self, *exception: object) -> None:
         with _switch_lock:
-            entry = self.entries.pop() if self.entries else None
-            _counters.pop(entry, None)
+            if not self.entries:  # left once too often
+                return
+            entry = self.entries.pop()
+            del _counters[entry]
             _wanted.pop(entry, None)  # unless `disable` has
             _switch()
 

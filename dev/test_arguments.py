@@ -59,6 +59,7 @@ def test_a_number_too_large_for_a_float_is_named(name, call, file, number):
 def test_numpys_numbers_are_numbers(name, call, kind, paths):
     x = matrix()
     assert torch.equal(call(x, kind(2)), call(x, 2.0))
+    assert len(paths) == 2
 
 
 def test_a_cached_plan_lets_no_float_pass_in_any_kind_of_sequence(paths):
@@ -147,6 +148,13 @@ def test_an_empty_view_needs_no_storage(file):
     with served_by(file):
         for call, expected in calls * 2:  # the second time with a cached plan
             assert_close(call(), expected)
+
+
+def test_an_empty_view_keeps_its_cached_plan(paths):
+    one = torch.ones((), device=DEVICE)
+    with gemskit.use_gems("addmv"):  # where aten's result would be 0-d
+        for _ in range(2):
+            assert torch.addmv(one, nothing(4, 0), nothing(0)).tolist() == [1] * 4
 
 
 def test_a_strided_view_needs_storage_up_to_its_last_element_and_no_further(paths):
