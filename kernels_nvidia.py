@@ -573,7 +573,7 @@ def _gemskit_softmax_backward_resident(
     _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG))
 
 
-# A split bundle is cut along its rows into `parts`, each of `boxes` boxes. One program scans its
+# A split bundle is cut along its rows into `parts`, each of `tiles` tiles. One program scans its
 # part for the part's totals, posts them on the board, waits for the other parts', and writes its
 # part, which by then it reads from cache. The board is scratch memory, (bundle, part, outer, word,
 # inner). Its words are the bits of a part's top and total, or backward of its total alone, and -1
@@ -590,7 +590,7 @@ def _gemskit_softmax_backward_resident(
 #     offset    16 17 18 | 19 20 21 22 23 | 24 ... 31 | 32 33 34 35 36 37 | 38
 #     row 1              |      edge      |   body    |       edge        |
 
-_PATIENCE = 64  # polls for each box of a part, which is several times as long as a program takes
+_PATIENCE = 64  # polls for each tile of a part, which is several times as long as a program takes
 
 
 @triton.jit
@@ -610,10 +610,11 @@ def _edges(row: tl.tensor, length: tl.tensor):
 
 @triton.jit
 def _along(
-    bundle: tl.tensor, box: tl.tensor, sizes: tl.tuple, PEEL: tl.constexpr, SIDES: tl.constexpr
-):
-    """The indices and the mask of a bundle's box number `box`, counted along its rows."""
-    a = box * SIDES[1] + _range(SIDES[1], 2, 4)
+    bundle: tl.tensor, tile: tl.tensor, sizes: tl.tuple,
+    PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
+):  # fmt: skip
+    """The indices and the mask of a bundle's tile number `tile`, counted along its rows."""
+    a = (tile * LAYERS + _range(LAYERS, 0, 4)) * SIDES[1] + _range(SIDES[1], 2, 4)
     if PEEL:
         start, stop = _body(bundle, sizes[1])
         return (0, start + a), start + a < stop
@@ -667,21 +668,26 @@ def _exp_below(values: tl.tensor, top: tl.tensor):
 
 
 @triton.jit
-def _merge(words: tl.tensor):
-    """A row's top and total, from those of its parts. Layers past the last part hold zeros."""
-    tops = tl.sum(tl.where(_range(2, 2, 4) == 0, words, 0.0), 2, keep_dims=True)
-    totals = tl.sum(tl.where(_range(2, 2, 4) == 1, words, 0.0), 2, keep_dims=True)
-    tops = tl.where(totals == 0, -float("inf"), tops)
+def _merge(tops: tl.tensor, totals: tl.tensor):
+    """A row's top and total, from those of its pieces."""
     top = _row_max(tops)
     return top, _row_sum(totals * _exp_below(tops, top))
 
 
 @triton.jit
+def _unpack(words: tl.tensor):
+    """The parts' tops and totals. Layers past the last part hold zeros."""
+    tops = tl.sum(tl.where(_range(2, 2, 4) == 0, words, 0.0), 2, keep_dims=True)
+    totals = tl.sum(tl.where(_range(2, 2, 4) == 1, words, 0.0), 2, keep_dims=True)
+    return tl.where(totals == 0, -float("inf"), tops), totals
+
+
+@triton.jit
 def _gemskit_softmax_split(
     y_ptr, board, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout,
-    parts: tl.tensor, boxes: tl.tensor, patience: tl.tensor,
+    parts: tl.tensor, tiles: tl.tensor, patience: tl.tensor,
     LOG: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr, SIDES: tl.constexpr,
-    INDEX: tl.constexpr,
+    LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """y = exp(x - top) / total, or its LOG. One program takes one part of a bundle of rows."""
     SUM: tl.constexpr = _sum_type(y_ptr.dtype, x_ptr.dtype)
@@ -694,17 +700,20 @@ def _gemskit_softmax_split(
     bits = tl.zeros((PARTS, SIDES[0], 2, SIDES[2]), board.dtype.element_ty)
     part = mine.to(tl.int32)
     while part < PARTS:  # once, unless a part is late
-        top = tl.full((1, SIDES[0], 1, SIDES[2]), -float("inf"), SUM)
-        total = tl.zeros_like(top)
-        for box in range(part * boxes, part * boxes + boxes):
-            at, mask = _along(bundle, box, sizes, PEEL, SIDES)
+        # A top and a total for each place in the box, so that threads merge only after the loop.
+        tops = tl.full((1, SIDES[0], SIDES[1], SIDES[2]), -float("inf"), SUM)
+        totals = tl.zeros_like(tops)
+        for tile in range(part * tiles, part * tiles + tiles):
+            at, mask = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
             x = _convert(_load(x_ptr, x_layout, at, mask, -float("inf"), _KEEP), SUM)
-            old_top, top = top, tl.maximum(top, _row_max(x))
-            total = total * _exp_below(old_top, top) + _row_sum(_exp_below(x, top))
+            old_tops, tops = tops, tl.maximum(tops, tl.max(x, 0, keep_dims=True))
+            totals *= _exp_below(old_tops, tops)
+            totals += tl.sum(_exp_below(x, tops), 0, keep_dims=True)
+        top, total = _merge(tops, totals)
         _post(board, part, tl.where(_range(2, 2, 4) == 0, top, total), SIDES)
         bits, part = _wait(board, parts, patience, PARTS, 2, SIDES)
 
-    top, total = _merge(bits.to(SUM, bitcast=True))
+    top, total = _merge(*_unpack(bits.to(SUM, bitcast=True)))
     if PEEL:
         body_top = tl.max(top)  # as scalars, or Triton would lay out the edges like the body
         top = tl.maximum(body_top, tl.max(x_edges))
@@ -712,8 +721,8 @@ def _gemskit_softmax_split(
         if mine == 0:
             y_edges = _convert(_y(x_edges, top, total, y_ptr, LOG), y_ptr.dtype.element_ty)
             tl.store(y_ptr + edges, y_edges, on_edge)
-    for back in range(boxes):  # backwards: the last box scanned is the likeliest to be in cache
-        at, mask = _along(bundle, mine * boxes + boxes - 1 - back, sizes, PEEL, SIDES)
+    for back in range(tiles):  # backwards: the last tile scanned is the likeliest to be in cache
+        at, mask = _along(bundle, mine * tiles + tiles - 1 - back, sizes, PEEL, SIDES, LAYERS)
         x = _convert(_load(x_ptr, x_layout, at, mask, 0, _DROP), SUM)
         _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG), _DROP)
 
@@ -721,9 +730,9 @@ def _gemskit_softmax_split(
 @triton.jit
 def _gemskit_softmax_backward_split(
     dx_ptr, board, dy_ptr, y_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
-    y_layout: _Layout, parts: tl.tensor, boxes: tl.tensor, patience: tl.tensor,
+    y_layout: _Layout, parts: tl.tensor, tiles: tl.tensor, patience: tl.tensor,
     LOG: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr, SIDES: tl.constexpr,
-    INDEX: tl.constexpr,
+    LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """dx = y * (dy - total), or LOG's formula. One program takes one part of a bundle of rows."""
     SUM: tl.constexpr = _sum_type(dx_ptr.dtype, y_ptr.dtype)
@@ -737,14 +746,14 @@ def _gemskit_softmax_backward_split(
     bits = tl.zeros((PARTS, SIDES[0], 1, SIDES[2]), board.dtype.element_ty)
     part = mine.to(tl.int32)
     while part < PARTS:  # once, unless a part is late
-        total = tl.zeros((1, SIDES[0], 1, SIDES[2]), SUM)
-        for box in range(part * boxes, part * boxes + boxes):
-            at, mask = _along(bundle, box, sizes, PEEL, SIDES)
+        totals = tl.zeros((1, SIDES[0], SIDES[1], SIDES[2]), SUM)
+        for tile in range(part * tiles, part * tiles + tiles):
+            at, mask = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
             terms = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _KEEP), SUM)
             if not LOG:
                 terms *= _convert(_load(y_ptr, y_layout, at, mask, 0, _KEEP), SUM)
-            total += _row_sum(terms)
-        _post(board, part, total, SIDES)
+            totals += tl.sum(terms, 0, keep_dims=True)
+        _post(board, part, _row_sum(totals), SIDES)
         bits, part = _wait(board, parts, patience, PARTS, 1, SIDES)
 
     total = _row_sum(bits.to(SUM, bitcast=True))
@@ -753,8 +762,8 @@ def _gemskit_softmax_backward_split(
         if mine == 0:
             dx_edges = _convert(_dx(dy_edges, y_edges, total, LOG), dx_ptr.dtype.element_ty)
             tl.store(dx_ptr + edges, dx_edges, on_edge)
-    for back in range(boxes):
-        at, mask = _along(bundle, mine * boxes + boxes - 1 - back, sizes, PEEL, SIDES)
+    for back in range(tiles):
+        at, mask = _along(bundle, mine * tiles + tiles - 1 - back, sizes, PEEL, SIDES, LAYERS)
         dy = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _DROP), SUM)
         y = _convert(_load(y_ptr, y_layout, at, mask, 0, _DROP), SUM)
         _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG), _DROP)
@@ -807,17 +816,18 @@ def _resident_tile(views: Sequence[_View]) -> _Tile | None:
     return _Tile((outer, side, inner), layers, warps)
 
 
-def _split_tile(views: Sequence[_View], run: int) -> _Tile:
-    """8 to 64 KB of input, so that the running programs' parts stay in cache while they wait."""
+def _split_tile(views: Sequence[_View], run: int, peel: bool) -> _Tile:
+    """16 to 64 KB of input, so that the running programs' parts stay in cache while they wait.
+    Its box has runs of `run` bytes and a vector for each thread, and the rest of it is layers."""
     result, *inputs = views
+    itemsize, input_bytes = inputs[0].itemsize, sum(view.itemsize for view in inputs)
+    elements = 4096 if result.small else min(8192, 2**16 // input_bytes)
+    vectors = [16 // itemsize] if peel else [view.alignment for view in views]
+    warps = 4 if input_bytes == 2 and min(vectors) > 1 else 8  # as vectors, halves share registers
     outer, _, inner = _grow((1, _fit(result.sizes[1]), 1), 1, *views, run=run)
-    input_bytes = sum(view.itemsize for view in inputs)  # for each element
-    if outer * inner > 1:  # few warps, since each has a share of every row, and they must merge
-        elements, warps = min(8192, 2**16 // input_bytes), 4
-    else:  # one row, with 64 to 256 bytes in flight for each thread
-        elements = 8192 if len(inputs) == 1 and not result.small else 4096
-        warps = min(2 * input_bytes, 8)
-    return _Tile((outer, elements // (outer * inner), inner), warps=warps)
+    _, side, _ = _grow((outer, 1, inner), 1, *views, run=run)
+    side = min(max(side, 32 * warps * max(vectors) // (outer * inner)), elements // (outer * inner))
+    return _Tile((outer, side, inner), elements // (outer * side * inner), warps)
 
 
 def _multiprocessors() -> int:
@@ -833,38 +843,33 @@ def _layouts(views: dict[str, _View]) -> dict[str, _Layout]:
 def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> _Launcher:
     views = result, *inputs = list(named.values())
     outer, length, inner = result.sizes
-    multiprocessors = _multiprocessors()
-
-    # Runs are a cache line of 128 bytes. A transpose needs runs both ways, so it gets 64, or 32 in
-    # a forward whose scalar loads take a register each. They shrink further if a few wide bundles
-    # would leave the GPU idle.
-    scalar_forward = len(inputs) == 1 and inputs[0].alignment == 1
-    longest = 128 if not _transposed(*views) else 32 if scalar_forward else 64
-    for run in (longest, min(longest, 64), 32):
-        tile = _split_tile(views, run)
-        bundles = _programs((outer, inner), tile.sides[::2])
-        slots, threads = words * tile.sides[0] * tile.sides[2], 32 * tile.warps  # for each part
-        # Parts wait for each other, so all must be able to run at once. A thread polls 16 slots.
-        most_parts = max(1, min(multiprocessors, 16 * threads // slots))
-        if bundles * most_parts >= 3 * multiprocessors:
-            break
-    else:  # still too few programs, which costs more than longer polls
-        most_parts = min(multiprocessors, 2 * most_parts)
-    boxes = _cdiv(length, tile.sides[1] * most_parts)
-    if slots >= 32 and sum(view.itemsize for view in inputs) == 2:
-        boxes = max(boxes, 2)  # merging so many slots needs a part of 32 KB to pay for it
-    parts = _cdiv(length, tile.sides[1] * boxes)
-
     dense = all(view.walks == result.walks for view in inputs)
     peel = dense and inner == 1 and inputs[0].alignment * inputs[0].itemsize < 16
+    multiprocessors = _multiprocessors()
+
+    # Runs have 32 elements, or fewer if a few wide bundles would leave much of the GPU idle.
+    for run in (32, 16, 8, 4):
+        tile = _split_tile(views, run * min(inputs[0].itemsize, 4), peel)
+        bundles, rows = _programs((outer, inner), tile.sides[::2]), math.prod(tile.sides[::2])
+        slots, threads = words * rows, 32 * tile.warps  # for each part
+        # Parts wait for each other, so all must be able to run at once. A thread polls 16 slots.
+        most_parts = max(1, min(multiprocessors, 16 * threads // slots))
+        if rows <= 256 and bundles * most_parts > 0.75 * multiprocessors:
+            break
+    span = tile.sides[1] * tile.layers
+    tiles = _cdiv(length, span * most_parts)
+    if slots >= 32 and sum(view.itemsize for view in inputs) == 2:
+        tiles = max(tiles, 2)  # merging so many slots needs a part of 32 KB to pay for it
+    parts = _cdiv(length, span * tiles)
+
     if peel:
         named = {name: _dense((1, outer * length, 1), v.itemsize) for name, v in named.items()}
     # Each slot must have one reader, or two could see different values and leave _wait apart.
     polled = max(_fit(parts), threads // slots)
     launch = _bind(
         kernel, bundles * parts, tile, max(view.reach for view in views),
-        sizes=_sizes(*views), **_layouts(named), parts=parts, boxes=boxes,
-        patience=_PATIENCE * boxes, LOG=log, PEEL=peel, PARTS=polled,
+        sizes=_sizes(*views), **_layouts(named), parts=parts, tiles=tiles,
+        patience=_PATIENCE * tiles, LOG=log, PEEL=peel, PARTS=polled,
     )  # fmt: skip
     word = torch.int64 if 8 in (result.itemsize, inputs[0].itemsize) else torch.int32
     board = (bundles * parts * slots,)
