@@ -1,6 +1,7 @@
 """How one workload is checked and timed on the GPU."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import statistics
@@ -28,13 +29,22 @@ def failure(cause: BaseException) -> str:
     return f"{type(cause).__name__}: {' '.join(str(cause).split())[:200]}"
 
 
+@functools.cache
+def _first_graph() -> tuple[torch.cuda.CUDAGraph, torch.cuda.Stream]:
+    """Later graphs share its memory and its stream, so that they leave no memory behind."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(graph, stream=stream):
+        torch.zeros(1, device="cuda")
+    return graph, stream
+
+
 def graph_us(function: Callable[..., Tensor], sets: Sequence[Sequence[Tensor]]) -> float:
     """Median time of one call, in a CUDA graph that makes one call on each set of inputs."""
     function(*sets[0])
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, (first, stream) = torch.cuda.CUDAGraph(), _first_graph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        graph.capture_begin()
+        graph.capture_begin(first.pool())
         try:
             results = [function(*inputs) for inputs in sets]  # alive, so each has its own memory
         finally:
@@ -82,8 +92,9 @@ def error(result: Tensor, expected: Tensor) -> float:
 
 
 def free_cache(limit: int) -> None:
-    """Each graph leaves memory behind, and a capture cannot reclaim it. But freeing is slow."""
+    """A capture cannot reclaim cached memory. But freeing is slow, and disturbs the next timing."""
     if torch.cuda.memory_reserved() > limit:
+        _first_graph.cache_clear()
         torch.cuda.empty_cache()
 
 
@@ -91,7 +102,7 @@ def measure(workload: Workload, peers: Sequence[str]) -> Row:
     """Microseconds for the copy, gemskit and each peer, or in a word why a peer has no time."""
     row = workload.fields() | {"group": workload.group, "extra": workload.extra}
     try:
-        free_cache(torch.cuda.get_device_properties().total_memory // 4)
+        free_cache(torch.cuda.get_device_properties().total_memory // 2)
         sets, moved, scratch = footprint(workload)
         expected, result = workload.reference(*sets[0]), workload.gemskit()(*sets[0])
         if not error(result, expected) <= BOUNDS[result.dtype]:
