@@ -215,22 +215,25 @@ def _grow(
 
     A run is the consecutive bytes of a view that a box touches, and memory is quick in long runs.
     So this keeps doubling the side that lengthens the shortest run, until that has `run` bytes too.
-    For 16,384 half values of a (1000, 1000) result and its transposed input:
+    An input's run is enough at a cache line or a warp's load, but the result's gains from more. For
+    16,384 half values of a (4000, 4000) result and its transposed input:
 
         (1, 1), (2, 1), (2, 2) ... (64, 64)     both have runs of 128 bytes, a cache line
-        (64, 128), (64, 256)                    which is enough to read; writing gains from more
+        (64, 128), (64, 256)                    so only the result's still grows
 
     A side stops at its group's size, or sooner to overhang less. But the nearest group's may always
     reach `min_side`, since cutting a short run costs more than masking its end.
     """
-    result, small, limits = views[0], views[0].small, []
+    result, small = views[0], views[0].small
+    limits: list[tuple] = []
     for view in views:
         longest: list[int] = []
         for group in view.order:
             walk = view.walks[group]
             size = walk[0][0] if len(walk) > 1 else result.sizes[group]  # a run ends with its dim
             longest.append(_fit(size) if small else _side(size, 1 if longest else min_side))
-        limits.append((view.itemsize, view.order, tuple(longest)))
+        enough = min(128, 32 * view.alignment * view.itemsize) if limits else math.inf
+        limits.append((view.itemsize, enough, view.order, tuple(longest)))
     return _doubled(start, elements, run, tuple(limits))
 
 
@@ -240,12 +243,11 @@ def _doubled(start: tuple[int, ...], elements: int, run: int, limits: tuple) -> 
     sides = list(start)
     while True:
         candidates = []
-        for place, (run_bytes, order, longest) in enumerate(limits):
+        for run_bytes, enough, order, longest in limits:
             for group, limit in zip(order, longest, strict=True):
                 run_bytes *= sides[group]
                 if sides[group] < limit:
-                    long_enough = place > 0 and run_bytes >= 128
-                    candidates.append((long_enough, run_bytes, group))
+                    candidates.append((run_bytes >= enough, run_bytes, group))
                     break
         _, shortest, group = min(candidates, default=(True, run, 0))
         if math.prod(sides) >= elements and shortest >= run:
@@ -260,8 +262,9 @@ def _copy_tile(result: _View, source: _View) -> _Tile:
         if result.itemsize == 2 and min(result.alignment, source.alignment) >= 4:
             return _Tile(_grow(start, 16384, result, source), warps=8)
         return _Tile(_grow(start, 4096, result, source), warps=4 if result.itemsize <= 2 else 8)
-    thread_bytes = 32 if result.alignment > 2 else 16  # in flight, enough to hide memory's latency
-    return _Tile(_grow(start, 128 * thread_bytes // result.itemsize, result))
+    in_flight = 4096 if result.alignment > 2 else 2048  # bytes, enough to hide memory's latency
+    sides = _grow(start, in_flight // result.itemsize, result)
+    return _Tile(sides, warps=2 if result.itemsize == 2 else 4)  # halves need more loads a thread
 
 
 def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
@@ -805,8 +808,9 @@ def _resident_tile(views: Sequence[_View]) -> _Tile | None:
         if (run := run // 2) < 16 * itemsize:
             return None
 
-    # Cut the rows into layers, each with runs of 16 elements, or a quarter of a shorter row.
-    side = max(padded // most_layers, min(padded // 4, 16 // inner), 1)
+    # Cut the rows into layers, each with runs of 16 elements, or a fraction of a shorter row.
+    fraction = padded // 8 if padded > 16 else padded // 4
+    side = max(padded // most_layers, min(fraction, 16 // inner), 1)
     layers = _cdiv(padded if result.small else length, side)
     if layers > 4:
         layers += layers % 2  # each count of layers is another compile
@@ -817,14 +821,18 @@ def _resident_tile(views: Sequence[_View]) -> _Tile | None:
 
 
 def _split_tile(views: Sequence[_View], run: int, peel: bool) -> _Tile:
-    """16 to 64 KB of input, so that the running programs' parts stay in cache while they wait.
-    Its box has runs of `run` bytes and a vector for each thread, and the rest of it is layers."""
+    """Small, so that the running programs' parts stay in cache while they wait. Its box has runs
+    of `run` bytes and a vector for each thread, and the rest of it is layers."""
     result, *inputs = views
-    itemsize, input_bytes = inputs[0].itemsize, sum(view.itemsize for view in inputs)
-    elements = 4096 if result.small else min(8192, 2**16 // input_bytes)
-    vectors = [16 // itemsize] if peel else [view.alignment for view in views]
-    warps = 4 if input_bytes == 2 and min(vectors) > 1 else 8  # as vectors, halves share registers
-    outer, _, inner = _grow((1, _fit(result.sizes[1]), 1), 1, *views, run=run)
+    input_bytes = sum(view.itemsize for view in inputs)  # for each element
+    vectors = [16 // inputs[0].itemsize] if peel else [view.alignment for view in views]
+    if min(vectors) > 1:  # 32 elements to a thread, or 64 halves, which pack two to a register
+        elements, warps = 8192 if input_bytes == 2 else 4096, 4
+    else:  # scalar loads need more threads to keep as many bytes in flight
+        elements, warps = min(8192, 2**16 // input_bytes), 8
+    if result.small:
+        elements = 4096  # more parts, to fill the GPU
+    outer, _, inner = _grow((1, _fit(result.sizes[1]), 1), 1, *views, run=run, min_side=32)
     _, side, _ = _grow((outer, 1, inner), 1, *views, run=run)
     side = min(max(side, 32 * warps * max(vectors) // (outer * inner)), elements // (outer * inner))
     return _Tile((outer, side, inner), elements // (outer * side * inner), warps)
@@ -845,11 +853,12 @@ def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> 
     outer, length, inner = result.sizes
     dense = all(view.walks == result.walks for view in inputs)
     peel = dense and inner == 1 and inputs[0].alignment * inputs[0].itemsize < 16
+    lean = len(inputs) == 1 and inputs[0].itemsize == 2  # the fewest bytes to pay for each slot
     multiprocessors = _multiprocessors()
 
-    # Runs have 32 elements, or fewer if a few wide bundles would leave much of the GPU idle.
-    for run in (32, 16, 8, 4):
-        tile = _split_tile(views, run * min(inputs[0].itemsize, 4), peel)
+    # Runs are a cache line, or shorter if a few wide bundles would leave much of the GPU idle.
+    for run in (128, 64, 32, 16):
+        tile = _split_tile(views, run // 2 if lean else run, peel)
         bundles, rows = _programs((outer, inner), tile.sides[::2]), math.prod(tile.sides[::2])
         slots, threads = words * rows, 32 * tile.warps  # for each part
         # Parts wait for each other, so all must be able to run at once. A thread polls 16 slots.
@@ -858,7 +867,7 @@ def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> 
             break
     span = tile.sides[1] * tile.layers
     tiles = _cdiv(length, span * most_parts)
-    if slots >= 32 and sum(view.itemsize for view in inputs) == 2:
+    if lean and slots >= 32:
         tiles = max(tiles, 2)  # merging so many slots needs a part of 32 KB to pay for it
     parts = _cdiv(length, span * tiles)
 
@@ -1044,16 +1053,16 @@ def _gemskit_addmv_total(
 
 
 def _columns_tile(mat: _View) -> _Tile:
-    """For a matrix stored by columns. Vectors take a cache line of each, and many columns at once.
-    Scalar loads give every thread rows of its own, and take a register each, so there are fewer."""
+    """For a matrix stored by columns: 32 elements to a thread as vectors, or 16 as scalars."""
     rows, cols = mat.sizes
-    height, elements, warps = (
-        (128 // mat.itemsize, 8192, 8) if mat.alignment > 2 else (512, 2048, 4)
-    )
+    if mat.alignment > 2:
+        height, elements = 128 // mat.itemsize, 4096  # a cache line of each column
+    else:  # unaligned runs waste their ends, so they are as long as still leaves 1,024 blocks
+        height, elements = max(32, _fit(rows // 1024, 512)), 2048
     height = _fit(rows, max(height, elements // _fit(cols)))
     width = _fit(cols, elements // height)
     layers = _fit(width // 2, 4)
-    return _Tile((height, width // layers), layers, warps)
+    return _Tile((height, width // layers), layers)
 
 
 def _rows_tile(mat: _View, peel: bool) -> _Tile:
@@ -1205,18 +1214,19 @@ def _gemskit_upsample_nearest1d_backward_exact(
 
 
 def _readers_tile(dx: _View, dy: _View) -> _Tile:
-    """Each input costs two _first_reader searches and a loop, so a thread takes only 4 to 16."""
+    """Each input costs two _first_reader searches and a loop, so a thread takes 16 at most."""
     readers = _cdiv(dy.sizes[1], dx.sizes[1])
     if _transposed(dx, dy):
         # Lanes run along the rows. With a row for every thread, each searches for fewer inputs.
-        sides = _grow((1 if dy.alignment > 1 else 128, 1), 2048, dx, dy)
-        return _Tile((*sides, 1), min(readers, 4), 8 if readers > 2 else 4)
+        threads = 4 if readers >= 32 else 1  # or so few inputs would not fill the GPU
+        sides = _grow((1 if dy.alignment > 1 else 128 // threads, 1), 2048 // threads, dx, dy)
+        return _Tile((*sides, threads), min(readers, 4), 8 if readers > 2 else 4)
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
     threads = _fit(_cdiv(readers * dy.itemsize, 12), 32)
     layers = 1 if threads == 1 else min(_cdiv(readers, threads), 4)
     elements = (1024 if readers == 1 else 512) // threads
     rows = _fit(dx.sizes[0], 4)  # which share the search for each input's readers
-    return _Tile((*_grow((rows, 1), elements, dx), threads), layers)
+    return _Tile((*_grow((rows, 1), elements, dx), threads), layers, warps=2)
 
 
 def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launcher:
@@ -1256,40 +1266,43 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launc
 @triton.jit
 def _gemskit_slice_backward(
     dx_ptr, dy_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout, count: tl.tensor,
-    start: tl.tensor, step: tl.tensor, SIDES: tl.constexpr, INDEX: tl.constexpr,
+    start: tl.tensor, step: tl.tensor, width: tl.tensor, SIDES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """dx[o, start + k * step, i] = dy[o, k, i] for k < count, and 0 elsewhere.
+    """dx[o, start + k * step + w, i] = dy[o, k * width + w, i] for k < count and w < width, and 0
+    elsewhere. A slice's width is 1 unless the dims behind its axis have been merged into it.
 
     One program writes a box of dx, zeros included.
     """
     at, mask = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
     o, a, i = at
-    k, remainder = _divmod(a - start, step)  # unsigned, so before the start k is too large
-    dy = _load(dy_ptr, dy_layout, (o, k, i), mask & (remainder == 0) & _within(k, count))
+    k, w = _divmod(a - start, step)  # unsigned, so before the start k is too large
+    dy = _load(dy_ptr, dy_layout, (o, k * width + w, i), mask & _within(k, count) & (w < width))
     _store(dx_ptr, dx_layout, at, mask, dy)
 
 
 def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> _Launcher:
     dy_view, merged = _view(dy, dim, dim + 1), _view(dy, dim, dy.dim())
-    if step == 1 and len(merged.walks[1]) == 1:
-        # The axis and the dims behind it are one run, so slice that: it pads less and aligns more.
+    width = 1
+    # If the axis and the dims behind it are one run, slice that: it pads less and aligns more.
+    # With a step its loads are a gather, so dy must have no vectors to lose.
+    if len(merged.walks[1]) == 1 and (step == 1 or dy_view.alignment == 1):
         behind = dy_view.sizes[2]
         dy_view, length, start = merged, length * behind, start * behind
-    outer, count, inner = dy_view.sizes
+        if step > 1:
+            width, step = behind, step * behind
+    outer, kept, inner = dy_view.sizes
     dx_view = _dense((outer, length, inner), dy.itemsize)
     along = math.gcd(_alignment(1, dy_view), start) if step == 1 else 1  # a vector along the axis
     if dy_view.order[0] == 1:
         dy_view = dy_view._replace(alignment=along)
     constant_step = step == 1 or (step <= 4 and not dx_view.small)  # quicker to divide by
     tile = _copy_tile(dx_view, dy_view)
-    if step > 1 and dy.itemsize == 2 and not _transposed(dx_view, dy_view):
-        tile = tile._replace(warps=2)  # most loads are masked, so a thread needs twice as many
     return _bind(
         _gemskit_slice_backward, _programs(dx_view.sizes, tile.sides), tile,
-        reach=max(dx_view.reach, dy_view.reach), sizes=_sizes(dx_view, dy_view),
+        reach=max(dx_view.reach, dy_view.reach, step), sizes=_sizes(dx_view, dy_view),
         dx_layout=dx_view.layout, dy_layout=dy_view.layout,
-        count=_aligned(count, along), start=_aligned(start, along),
-        step=tl.constexpr(step) if constant_step else step,
+        count=_aligned(kept // width, along), start=_aligned(start, along),
+        step=tl.constexpr(step) if constant_step else step, width=_ONE if width == 1 else width,
     )  # fmt: skip
 
 
