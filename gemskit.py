@@ -123,7 +123,8 @@ def addmv(
 ) -> Tensor:
     """beta * input + alpha * (mat @ vec). A zero beta or alpha leaves its term unread.
 
-    Unlike in aten, beta and alpha keep the precision of the sum, and `out` may alias any input.
+    Unlike in aten, beta and alpha keep the precision of the sum, and must be real if mat is. `out`
+    may alias any input, takes no gradient, and is resized only if it is empty.
     """
     return _run_addmv(input, mat, vec, beta, alpha, out)
 
@@ -148,7 +149,10 @@ def upsample_nearest1d_backward(
     input_size: Sequence[int],
     scales: float | None = None,
 ) -> Tensor:
-    """The gradient of upsample_nearest1d's input. Unlike aten's, always the exact transpose."""
+    """The gradient of upsample_nearest1d's input.
+
+    A kernel gives the forward's exact transpose. aten, where it serves the call, may not.
+    """
     return _run("upsample_nearest1d_backward", (grad_output,), output_size, input_size, scales)
 
 
@@ -176,7 +180,7 @@ def slice_backward_out(
     step: int | None,
     out: Tensor,
 ) -> Tensor:
-    """slice_backward, written into `out`."""
+    """slice_backward, written into `out`, which unlike in aten is resized only if it is empty."""
     return _run_slice_into(out, grad_output, input_sizes, dim, start, end, step)
 
 
@@ -197,6 +201,7 @@ _Names = Iterable[str] | str | None
 def enable(ops: _Names = None, *, include: _Names = None, exclude: _Names = None) -> None:
     """Send torch's own calls of `ops` (by default all), less `exclude`, to the kernels.
 
+    Ops are named as the functions above, less the _out forms, and a backward is an op of its own.
     It holds in every thread, and a call that the kernels do not take still reaches aten. It never
     turns off an op that is on. `include` is FlagGems' word for `ops`, and as there it overrides
     `exclude`. Needs torch 2.9.
@@ -232,9 +237,14 @@ def backend(device_or_tensor: torch.device | str | int | Tensor) -> str:
 # calls, compilers and the switch alike. Beside it is its gradient, and _define joins the two. As in
 # the kernel files, x is an input, y a result, and dx and dy their gradients.
 #
-# A planner is a kernel file's function for one op: it reads shapes and returns a launcher. In a
-# gradient, needs[i] says whether tensor i wants one, and `ctx` holds what the op `saves`, its
+# A planner is a kernel file's function for one op, and part 5 lists their arguments. It reads only
+# shapes, strides and dtypes, and returns a launcher: launch(out, *tensors), which fills `out`.
+#
+# In a gradient, needs[i] says whether tensor i wants one, and `ctx` holds what the op `saves`, its
 # options, and its first input's shape and dtype.
+#
+# A compiler's sizes may be symbols, and comparing one makes it recompile when the answer changes.
+# So the checks for overflow are skipped while compiling.
 #
 # Part 3's _run(name, tensors, *options) runs an op. Casts and mirrored slices come before that, in
 # a small _run_<op>. Whatever a public function calls is marked torch.fx.wrap: fx records it as one
@@ -245,7 +255,7 @@ _SIZES = (list, tuple)  # torch.Size is a tuple
 _NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
 _HALVES = (torch.float16, torch.bfloat16)
 _NARROW = (*_HALVES, torch.float32)  # what a kernel may widen, and what autocast recasts
-_Launcher = Callable[..., object]  # launch(out, *tensors) fills `out`
+_Launcher = Callable[..., object]
 _Run = Callable[..., Tensor]  # _run, or what stands for it while a compiler traces a gradient
 
 
@@ -417,6 +427,7 @@ def _run_addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any, o
 
 
 def _addmv(input: Tensor, mat: Tensor, vec: Tensor, given_beta: Any, given_alpha: Any) -> _Call:
+    """The scalars are also kept as given, since under jit.trace they may be traced sizes."""
     _check_tensors(input=input, mat=mat, vec=vec)
     if mat.dim() != 2 or vec.shape != mat.shape[1:]:
         shapes = f"{list(mat.shape)} and {list(vec.shape)}"
@@ -426,7 +437,7 @@ def _addmv(input: Tensor, mat: Tensor, vec: Tensor, given_beta: Any, given_alpha
         raise RuntimeError(f"beta and alpha must be real for {mat.dtype}: {beta} and {alpha}")
     if mat.is_floating_point() or mat.is_complex():
         beta, alpha = beta * 1.0, alpha * 1.0  # unlike float(), this leaves a symbol symbolic
-    elif not torch.compiler.is_compiling():  # no guard on a symbol
+    elif not torch.compiler.is_compiling():
         if min(beta, alpha) < -(2**63) or max(beta, alpha) >= 2**63:
             raise RuntimeError(f"beta or alpha would overflow {mat.dtype}: {beta} and {alpha}")
     bias = _expand("input", input, [mat.size(0)])
@@ -547,7 +558,7 @@ def _ratio(inputs: int, outputs: int, scales: float | None) -> float:
 
 
 def _tame(scales: float | None) -> float | None:
-    """`_ratio`'s bounds, for aten. They use no size, because a trace of the call meets new ones."""
+    """Keeps aten's indices from overflowing. The bounds use no size, as a trace meets new ones."""
     return scales and min(max(scales, 2.0**-32), 2.0**63)
 
 
@@ -632,7 +643,7 @@ def _bound(name: str, bound: int | None, length: int, default: int) -> int:
 def _step(step: int, length: int) -> int:
     if (step := _integer("step", step)) < 1:
         raise ValueError(f"step cannot be {step}")
-    return length + 1 if step > length else step  # a larger one is never taken either
+    return length + 1 if step > length else step  # picks the same elements, and cannot overflow
 
 
 _define(
@@ -695,7 +706,7 @@ def _number(name: str, value: Any) -> Any:
             value = float(value)
     if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if isinstance(value, int) and not torch.compiler.is_compiling():  # no guard on a symbol
+    if isinstance(value, int) and not torch.compiler.is_compiling():
         if abs(value) > sys.float_info.max:
             raise RuntimeError(f"{name} is too large for a float")
     return value
@@ -705,7 +716,7 @@ def _sizes(name: str, values: Sequence[int]) -> list[int]:
     if not isinstance(values, _SIZES):
         raise TypeError(f"{name} must be a list or tuple of integers, not {values!r}")
     sizes = [_integer(name, value) for value in values]
-    bounded = torch.compiler.is_compiling() or max(sizes, default=0) < 2**63  # no guard on a symbol
+    bounded = torch.compiler.is_compiling() or max(sizes, default=0) < 2**63
     if not bounded or any(size < 0 for size in sizes):
         raise RuntimeError(f"{name} must lie between 0 and 2**63 - 1, but is {sizes}")
     return sizes
@@ -758,8 +769,9 @@ _transformed = torch._C._are_functorch_transforms_active  # torch.func
 _tracer = getattr(torch._C, "_get_tracing_state", lambda: None)  # jit.trace, which torch may drop
 _compiling = torch.compiler.is_dynamo_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack  # such as make_fx's
-_pre_dispatch_modes = torch._ops._len_torch_dispatch_stack_pre_dispatch  # export; slow to ask, but
-_function_modes = torch._C._is_torch_function_mode_enabled  # they always come with one of these
+# Export's modes are slow to ask for. They come with a function mode, so that is asked first.
+_pre_dispatch_modes = torch._ops._len_torch_dispatch_stack_pre_dispatch
+_function_modes = torch._C._is_torch_function_mode_enabled
 
 
 @torch.fx.wrap
@@ -979,7 +991,7 @@ def _assign(out: Tensor, result: Tensor) -> Tensor:
 
 
 def _needs_resizing(out: Tensor, result: Tensor) -> bool:
-    """Only an empty `out` may. Raises if `out` cannot take the result."""
+    """Only an empty `out` may be resized. Raises if `out` cannot take the result."""
     _check_tensors(result=result, out=out)
     if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
         raise RuntimeError("out= has no gradient, but an argument requires one")
@@ -1079,9 +1091,10 @@ for _op in _OPS.values():
 
 
 class _Overloads(NamedTuple):
-    """`translate` makes our options from aten's arguments, or None to leave the call to aten.
+    """`translate` takes aten's arguments less `out`, and gives our options, or None to leave the
+    call to aten. By default the options are whatever follows one tensor.
 
-    The dispatcher omits an argument that has its default, so `translate` or the op repeats that.
+    The dispatcher drops arguments that have their defaults, so `translate` or the op supplies them.
     """
 
     names: list[str]  # in aten
@@ -1246,7 +1259,8 @@ def _override(name: str, overload_name: str, key: str) -> Callable[..., Tensor]:
             _choose(tensors[0].device)  # raises again if it was a forced backend that failed
         if not plan or (out is not None and not plan.fits(out, tensors)):
             return pass_on(keys, args, kwargs)
-        if isinstance(plan.launch, _Idle):  # not counted; aten's addmv would get its shape wrong
+        if isinstance(plan.launch, _Idle):  # no kernel would run, so the call is not counted
+            # With an empty mat, aten's addmv would return input's shape, so ours serves it.
             return plan.run(tensors, out) if name == "addmv" else pass_on(keys, args, kwargs)
         if plan.broadcast and name == "unfold_backward":  # which in aten does not broadcast
             return pass_on(keys, args, kwargs)

@@ -2,19 +2,20 @@
 """gemskit's Triton kernels for NVIDIA GPUs.
 
 Every op here is bound by memory traffic, so each kernel reads its inputs where they lie, whatever
-their strides, and writes each result once. Tiles come from rules that were measured on an H100.
-Nothing is autotuned.
+their strides, and writes each result once. Nothing is autotuned. A rule chooses each tile: its
+comments give the trade-off, and its numbers come from timings on an H100.
 
 After a shared top comes one section for each op: its kernels, the rule for their tile, and a
 planner named as the op. A section needs only the top. Delete one, and aten serves that op.
 
 gemskit.py calls a planner once for each combination of device, shapes, strides, dtypes and options.
-The arguments are valid, no tensor is empty, and no step is over its axis's length plus one. The
-planner returns `launch(out, *inputs)`, which fills the contiguous `out`.
+The arguments are valid, no tensor is empty, no step is over its axis's length plus one, and a ratio
+lies between 0.5 / outputs and 2 * inputs. The planner returns `launch(out, *inputs)`, which fills
+the contiguous `out`.
 
-In kernels, x is an op's input, y its result, and dx and dy their gradients. A kernel's tl.tensor
-parameters are scalars. Those in capitals are compiled in, as is any that a planner gives as a
-tl.constexpr, such as _ONE.
+In kernels, x is an op's input, y its result, and dx and dy their gradients. `sizes` are the
+result's, and a tl.tensor parameter is a scalar. Parameters in capitals are compiled in, as is any
+that a planner gives as a tl.constexpr, such as _ONE.
 """
 
 import functools
@@ -799,7 +800,7 @@ def _resident_tile(views: Sequence[_View]) -> _Tile | None:
     per_thread, most_layers = _thread_share(views, padded)
     capacity = _RESIDENT // 2 if 8 in (result.itemsize, itemsize) else _RESIDENT
 
-    # The longest runs that fit: a cache line, or two if unaligned, or half to be wide both ways.
+    # Try runs of a cache line: two if unaligned, or half if a transpose needs runs both ways.
     run = 64 if transposed else 128 if views[1].alignment > 2 else 256
     while True:
         outer, _, inner = _grow((1, padded, 1), min(128 * per_thread, capacity), *views, run=run)
@@ -808,9 +809,10 @@ def _resident_tile(views: Sequence[_View]) -> _Tile | None:
         if (run := run // 2) < 16 * itemsize:
             return None
 
-    # Cut the rows into layers, each with runs of 16 elements, or a fraction of a shorter row.
-    fraction = padded // 8 if padded > 16 else padded // 4
-    side = max(padded // most_layers, min(fraction, 16 // inner), 1)
+    # Cut the rows into layers with runs of 16 elements. A short row gets shorter runs, so that it
+    # still has several layers, and those that hold only padding can be dropped.
+    fewest_layers = 8 if padded > 16 else 4
+    side = max(padded // most_layers, min(padded // fewest_layers, 16 // inner), 1)
     layers = _cdiv(padded if result.small else length, side)
     if layers > 4:
         layers += layers % 2  # each count of layers is another compile
@@ -821,18 +823,20 @@ def _resident_tile(views: Sequence[_View]) -> _Tile | None:
 
 
 def _split_tile(views: Sequence[_View], run: int, peel: bool) -> _Tile:
-    """Small, so that the running programs' parts stay in cache while they wait. Its box has runs
-    of `run` bytes and a vector for each thread, and the rest of it is layers."""
+    """At most 64 KB of input, so that running programs' parts stay in cache while they wait."""
     result, *inputs = views
     input_bytes = sum(view.itemsize for view in inputs)  # for each element
     vectors = [16 // inputs[0].itemsize] if peel else [view.alignment for view in views]
-    if min(vectors) > 1:  # 32 elements to a thread, or 64 halves, which pack two to a register
+    if min(vectors) > 1:  # 32 elements to a thread, or 64 if its only input is half
         elements, warps = 8192 if input_bytes == 2 else 4096, 4
     else:  # scalar loads need more threads to keep as many bytes in flight
         elements, warps = min(8192, 2**16 // input_bytes), 8
     if result.small:
         elements = 4096  # more parts, to fill the GPU
+
+    # The bundle is the fewest whole rows that give runs of `run` bytes.
     outer, _, inner = _grow((1, _fit(result.sizes[1]), 1), 1, *views, run=run, min_side=32)
+    # Along them, a box needs only such a run and a vector for each thread. The rest is layers.
     _, side, _ = _grow((outer, 1, inner), 1, *views, run=run)
     side = min(max(side, 32 * warps * max(vectors) // (outer * inner)), elements // (outer * inner))
     return _Tile((outer, side, inner), elements // (outer * side * inner), warps)
@@ -853,15 +857,17 @@ def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> 
     outer, length, inner = result.sizes
     dense = all(view.walks == result.walks for view in inputs)
     peel = dense and inner == 1 and inputs[0].alignment * inputs[0].itemsize < 16
-    lean = len(inputs) == 1 and inputs[0].itemsize == 2  # the fewest bytes to pay for each slot
+    # A forward pass on halves reads the fewest bytes for each slot, so the board costs it most.
+    lean = len(inputs) == 1 and inputs[0].itemsize == 2
     multiprocessors = _multiprocessors()
 
-    # Runs are a cache line, or shorter if a few wide bundles would leave much of the GPU idle.
+    # Start with runs of a cache line, or half of one if lean. Shorten them while a bundle has too
+    # many rows for its board to be quick, or too few programs would run to fill the GPU.
     for run in (128, 64, 32, 16):
         tile = _split_tile(views, run // 2 if lean else run, peel)
         bundles, rows = _programs((outer, inner), tile.sides[::2]), math.prod(tile.sides[::2])
         slots, threads = words * rows, 32 * tile.warps  # for each part
-        # Parts wait for each other, so all must be able to run at once. A thread polls 16 slots.
+        # Parts wait for each other, so all should run at once. A thread polls at most 16 slots.
         most_parts = max(1, min(multiprocessors, 16 * threads // slots))
         if rows <= 256 and bundles * most_parts > 0.75 * multiprocessors:
             break
@@ -873,7 +879,7 @@ def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> 
 
     if peel:
         named = {name: _dense((1, outer * length, 1), v.itemsize) for name, v in named.items()}
-    # Each slot must have one reader, or two could see different values and leave _wait apart.
+    # No two of a program's threads may poll one slot, or they could disagree on which part is late.
     polled = max(_fit(parts), threads // slots)
     launch = _bind(
         kernel, bundles * parts, tile, max(view.reach for view in views),
@@ -1057,11 +1063,11 @@ def _columns_tile(mat: _View) -> _Tile:
     rows, cols = mat.sizes
     if mat.alignment > 2:
         height, elements = 128 // mat.itemsize, 4096  # a cache line of each column
-    else:  # unaligned runs waste their ends, so they are as long as still leaves 1,024 blocks
+    else:  # unaligned runs waste their ends, so they grow while 512 or more blocks remain
         height, elements = max(32, _fit(rows // 1024, 512)), 2048
     height = _fit(rows, max(height, elements // _fit(cols)))
     width = _fit(cols, elements // height)
-    layers = _fit(width // 2, 4)
+    layers = _fit(width // 2, 4)  # each saves a thread registers for its sums
     return _Tile((height, width // layers), layers)
 
 
@@ -1071,7 +1077,7 @@ def _rows_tile(mat: _View, peel: bool) -> _Tile:
     vectors = peel or mat.alignment > 2
     elements = 4096 if vectors else 2048
     width = min(_fit(cols) if mat.small else _side(cols, 128 if vectors else 32), 1024)
-    height = elements // width  # these rows share the loads of vec
+    height = elements // width  # these rows share the loads of vec, which is why width has a cap
     if width == 1024 and rows >= 512 and not peel:
         # Lower blocks, so that there are 512 or more, fill the GPU without a second launch.
         height = _fit(rows // 1024, height)
@@ -1214,17 +1220,18 @@ def _gemskit_upsample_nearest1d_backward_exact(
 
 
 def _readers_tile(dx: _View, dy: _View) -> _Tile:
-    """Each input costs two _first_reader searches and a loop, so a thread takes 16 at most."""
+    """Each input costs two _first_reader searches and a loop, so a thread takes only 8 or 16. For
+    each it loads up to 4 readers at once, as layers. `threads` share one input's readers."""
     readers = _cdiv(dy.sizes[1], dx.sizes[1])
-    if _transposed(dx, dy):
-        # Lanes run along the rows. With a row for every thread, each searches for fewer inputs.
+    if dy.order[0] == 0:
+        # Lanes run along the rows. Scalar loads start from a tall box, since rows share a search.
         threads = 4 if readers >= 32 else 1  # or so few inputs would not fill the GPU
         sides = _grow((1 if dy.alignment > 1 else 128 // threads, 1), 2048 // threads, dx, dy)
         return _Tile((*sides, threads), min(readers, 4), 8 if readers > 2 else 4)
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
     threads = _fit(_cdiv(readers * dy.itemsize, 12), 32)
     layers = 1 if threads == 1 else min(_cdiv(readers, threads), 4)
-    elements = (1024 if readers == 1 else 512) // threads
+    elements = (1024 if readers == 1 else 512) // threads  # fewer readers, so more inputs in flight
     rows = _fit(dx.sizes[0], 4)  # which share the search for each input's readers
     return _Tile((*_grow((rows, 1), elements, dx), threads), layers, warps=2)
 
@@ -1237,7 +1244,8 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launc
     exact = ratio * factor == 1 and outputs == inputs * factor <= 2**24  # float32 counts that far
     # A box must hold several inputs' readers, which it does up to a factor of 256.
     if exact and factor == _fit(factor, 256) and dy_view.order[0] == 1:
-        tile = _Tile(_grow((1, 1), 8192 // dy.itemsize // factor, dx_view))  # 8 KB of dy
+        # 8 KB of dy, twice a copy's tile, since dx is smaller and its stores should be wide too.
+        tile = _Tile(_grow((1, 1), 8192 // dy.itemsize // factor, dx_view))
         return _bind(
             _gemskit_upsample_nearest1d_backward_exact, _programs(dx_view.sizes, tile.sides), tile,
             reach, dx_sizes=_sizes(dx_view), dy_sizes=_sizes(dy_view), dx_layout=dx_view.layout,
@@ -1283,7 +1291,7 @@ def _gemskit_slice_backward(
 def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> _Launcher:
     dy_view, merged = _view(dy, dim, dim + 1), _view(dy, dim, dy.dim())
     width = 1
-    # If the axis and the dims behind it are one run, slice that: it pads less and aligns more.
+    # If the axis and the dims behind it merge into one, slice that: it pads less and aligns more.
     # With a step its loads are a gather, so dy must have no vectors to lose.
     if len(merged.walks[1]) == 1 and (step == 1 or dy_view.alignment == 1):
         behind = dy_view.sizes[2]

@@ -109,6 +109,14 @@ def test_an_input_with_nearly_all_the_readers_gets_indices_that_cannot_wrap():
     assert bind.call_args.kwargs["reach"] >= 2 * outputs - 2
 
 
+def test_a_single_input_with_many_readers_is_not_left_to_one_program():
+    kernels, dy = gemskit._load("nvidia"), torch.empty(8, 64, 100_000, device="meta")
+    with mock.patch.object(kernels, "_bind") as bind:
+        kernels.upsample_nearest1d_backward(dy, 1, 1e-5)
+    _, programs, tile = bind.call_args.args
+    assert programs >= 32 and tile.sides[2] == 32
+
+
 def test_a_card_before_sm_70_fails_the_trial():
     with mock.patch.object(torch.cuda, "get_device_capability", return_value=(6, 1)):
         with pytest.raises(RuntimeError, match=r"sm_61.*sm_70"):
