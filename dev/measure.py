@@ -150,6 +150,6 @@ def growth(workload: Workload) -> Row:
 
 
 def _cost(workload: Workload) -> tuple[float, int]:
-    free_cache(2**32)
+    free_cache(torch.cuda.get_device_properties().total_memory // 4)
     sets, moved, scratch = footprint(workload)
     return graph_us(workload.gemskit(), sets), moved + scratch
