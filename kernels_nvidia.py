@@ -1292,8 +1292,8 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
     dy_view, merged = _view(dy, dim, dim + 1), _view(dy, dim, dy.dim())
     width = 1
     # If the axis and the dims behind it merge into one, slice that: it pads less and aligns more.
-    # With a step its loads are a gather, so dy must have no vectors to lose.
-    if len(merged.walks[1]) == 1 and (step == 1 or dy_view.alignment == 1):
+    # With a step that costs a division for each element, and pays only for unaligned inner runs.
+    if len(merged.walks[1]) == 1 and (step == 1 or (dy_view.order[0], dy_view.alignment) == (2, 1)):
         behind = dy_view.sizes[2]
         dy_view, length, start = merged, length * behind, start * behind
         if step > 1:
