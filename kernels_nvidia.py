@@ -827,19 +827,23 @@ def _split_tile(views: Sequence[_View], run: int, peel: bool) -> _Tile:
     result, *inputs = views
     input_bytes = sum(view.itemsize for view in inputs)  # for each element
     vectors = [16 // inputs[0].itemsize] if peel else [view.alignment for view in views]
+
+    # The bundle is the fewest whole rows that give runs of `run` bytes.
+    outer, _, inner = _grow((1, _fit(result.sizes[1]), 1), 1, *views, run=run, min_side=32)
+    rows = outer * inner
     if min(vectors) > 1:  # 32 elements to a thread, or 64 if its only input is half
         elements, warps = 8192 if input_bytes == 2 else 4096, 4
     else:  # scalar loads need more threads to keep as many bytes in flight
         elements, warps = min(8192, 2**16 // input_bytes), 8
     if result.small:
         elements = 4096  # more parts, to fill the GPU
+    if rows > 1 and rows * result.sizes[1] * input_bytes > 1.5e6:
+        warps = 8  # which can poll twice as many parts, and so large a bundle needs them
 
-    # The bundle is the fewest whole rows that give runs of `run` bytes.
-    outer, _, inner = _grow((1, _fit(result.sizes[1]), 1), 1, *views, run=run, min_side=32)
-    # Along them, a box needs only such a run and a vector for each thread. The rest is layers.
+    # Along the rows, a box needs only a run, and a vector for each thread. The rest is layers.
     _, side, _ = _grow((outer, 1, inner), 1, *views, run=run)
-    side = min(max(side, 32 * warps * max(vectors) // (outer * inner)), elements // (outer * inner))
-    return _Tile((outer, side, inner), elements // (outer * side * inner), warps)
+    side = min(max(side, 32 * warps * max(vectors) // rows), elements // rows)
+    return _Tile((outer, side, inner), elements // (rows * side), warps)
 
 
 def _multiprocessors() -> int:
