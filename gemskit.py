@@ -123,8 +123,8 @@ def addmv(
 ) -> Tensor:
     """beta * input + alpha * (mat @ vec). A zero beta or alpha leaves its term unread.
 
-    Unlike in aten, beta and alpha keep the precision of the sum, and must be real if mat is. `out`
-    may alias any input, takes no gradient, and is resized only if it is empty.
+    beta and alpha must be real if mat is. A kernel, unlike aten, keeps them in the sum's precision.
+    `out` takes no gradient. Unlike in aten, it may alias any input, and is resized only if empty.
     """
     return _run_addmv(input, mat, vec, beta, alpha, out)
 
@@ -149,7 +149,7 @@ def upsample_nearest1d_backward(
     input_size: Sequence[int],
     scales: float | None = None,
 ) -> Tensor:
-    """The gradient of upsample_nearest1d's input.
+    """The gradient of upsample_nearest1d's input, whose three sizes are `input_size`.
 
     A kernel gives the forward's exact transpose. aten, where it serves the call, may not.
     """
@@ -189,8 +189,8 @@ def unfold_backward(
 ) -> Tensor:
     """The gradient of x in x.unfold(dim, size, step): each element sums the windows that cover it.
 
-    Unlike aten, it sums half types in float32 and refuses a `grad_in` that does not broadcast to
-    the windows' shape.
+    Unlike aten, it refuses a `grad_in` that does not broadcast to the windows' shape, and a kernel
+    sums half types in float32.
     """
     return _run("unfold_backward", (grad_in,), input_sizes, dim, size, step)
 
@@ -211,7 +211,7 @@ def enable(ops: _Names = None, *, include: _Names = None, exclude: _Names = None
 
 
 def disable() -> None:
-    """Give every op back to aten."""
+    """Give every op back to aten, even inside an open use_gems block."""
     _want_nothing()
 
 
@@ -247,7 +247,7 @@ def backend(device_or_tensor: torch.device | str | int | Tensor) -> str:
 # So the checks for overflow are skipped while compiling.
 #
 # Part 3's _run(name, tensors, *options) runs an op. Casts and mirrored slices come before that, in
-# a small _run_<op>. Whatever a public function calls is marked torch.fx.wrap: fx records it as one
+# a small _run_<op>. Whatever a public op calls is marked torch.fx.wrap: fx records it as one
 # node, so the checks see real tensors.
 
 _aten = torch.ops.aten
@@ -323,6 +323,7 @@ def _run_softmax(name: str, input: Tensor, dim: int, half_to_float: Any, dtype: 
 
 
 def _softmax(aten: Callable, input: Tensor, dim: int, dtype: torch.dtype | None) -> _Call:
+    """Also log_softmax. `aten` is torch's function for either, which _define binds below."""
     _check_tensors(input=input)
     _check_float("input's dtype", input.dtype)
     dim = _integer("dim", dim)
@@ -1115,6 +1116,7 @@ def _from_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) 
 
 
 def _from_addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any = 1, alpha: Any = 1) -> tuple:
+    """Restores the defaults that the dispatcher drops."""
     return beta, alpha
 
 
@@ -1147,7 +1149,7 @@ class _Block(_DecoratorContextManager):
 
     def __init__(self, names: frozenset[str]) -> None:
         self.names = names
-        self.entries: list[object] = []  # a token for each time that it is open: it may be nested
+        self.entries: list[tuple[int, object]] = []  # (thread, token) for each time that it is open
 
     def clone(self) -> "_Block":
         return _Block(self.names)
@@ -1155,7 +1157,7 @@ class _Block(_DecoratorContextManager):
     @_uncompiled
     def __enter__(self) -> Counter[str]:
         with _switch_lock:
-            entry = object()
+            entry = threading.get_ident(), object()
             _want(self.names, who=entry)
             self.entries.append(entry)
             return _counters.setdefault(entry, Counter())
@@ -1165,7 +1167,9 @@ class _Block(_DecoratorContextManager):
         with _switch_lock:
             if not self.entries:  # left once too often
                 return
-            entry = self.entries.pop()
+            mine = [entry for entry in self.entries if entry[0] == threading.get_ident()]
+            entry = (mine or self.entries)[-1]  # a generator may end in another thread
+            self.entries.remove(entry)
             del _counters[entry]
             _wanted.pop(entry, None)  # unless `disable` has
             _switch()
@@ -1259,8 +1263,8 @@ def _override(name: str, overload_name: str, key: str) -> Callable[..., Tensor]:
             _choose(tensors[0].device)  # raises again if it was a forced backend that failed
         if not plan or (out is not None and not plan.fits(out, tensors)):
             return pass_on(keys, args, kwargs)
-        if isinstance(plan.launch, _Idle):  # no kernel would run, so the call is not counted
-            # With an empty mat, aten's addmv would return input's shape, so ours serves it.
+        if isinstance(plan.launch, _Idle):  # no kernel would run, so aten keeps it, uncounted
+            # But with an empty mat, aten's addmv would return input's shape, so ours serves it.
             return plan.run(tensors, out) if name == "addmv" else pass_on(keys, args, kwargs)
         if plan.broadcast and name == "unfold_backward":  # which in aten does not broadcast
             return pass_on(keys, args, kwargs)
@@ -1300,6 +1304,8 @@ def _override(name: str, overload_name: str, key: str) -> Callable[..., Tensor]:
 #   addmv(bias, mat, vec, beta, alpha)       alpha is not 0; if beta is, bias stays unread
 #   slice_backward(dy, dim, length, start, step)    out has `length` at dim, and
 #   unfold_backward(dy, dim, length, step)          1 <= step <= length + 1
+#
+# `inputs` and `outputs` are lengths, and output o reads min(int(float32(o) * ratio), inputs - 1).
 #
 # A planner reads only the shapes, strides and dtypes of its tensors and keeps none of them. It
 # returns launch(out, *tensors), which serves every call like this one. Arguments are valid, dim is

@@ -14,8 +14,8 @@ lies between 0.5 / outputs and 2 * inputs. The planner returns `launch(out, *inp
 the contiguous `out`.
 
 In kernels, x is an op's input, y its result, and dx and dy their gradients. `sizes` are the
-result's, and a tl.tensor parameter is a scalar. Parameters in capitals are compiled in, as is any
-that a planner gives as a tl.constexpr, such as _ONE.
+result's (in addmv, mat's), and a tl.tensor parameter is a scalar. Parameters in capitals are
+compiled in, as is any that a planner gives as a tl.constexpr, such as _ONE.
 """
 
 import functools
@@ -579,9 +579,9 @@ def _gemskit_softmax_backward_resident(
 
 # A split bundle is cut along its rows into `parts`, each of `tiles` tiles. One program scans its
 # part for the part's totals, posts them on the board, waits for the other parts', and writes its
-# part, which by then it reads from cache. The board is scratch memory, (bundle, part, outer, word,
-# inner). Its words are the bits of a part's top and total, or backward of its total alone, and -1
-# marks an empty slot:
+# part, which it finds in cache unless the bundle is huge. The board is scratch memory, (bundle,
+# part, outer, word, inner). Its words are the bits of a part's top and total, or backward of its
+# total alone, and -1 marks an empty slot:
 #
 #     part 0    top 3.0   total 41.7     posted
 #     part 1        -1          -1       still scanning, so parts 0 and 2 wait
@@ -774,7 +774,7 @@ def _gemskit_softmax_backward_split(
 
 
 def _thread_share(views: Sequence[_View], length: int) -> tuple[int, int]:
-    """For resident rows of a power of two: a thread's elements, and the layers that they lie in."""
+    """For resident rows of a power of two: a thread's elements, and the most layers for them."""
     result, itemsize = views[0], views[1].itemsize
     vector = max([view.alignment for view in views])
     if result.order[0] == 1 and not _transposed(*views):
@@ -811,8 +811,8 @@ def _resident_tile(views: Sequence[_View]) -> _Tile | None:
 
     # Cut the rows into layers with runs of 16 elements. A short row gets shorter runs, so that it
     # still has several layers, and those that hold only padding can be dropped.
-    fewest_layers = 8 if padded > 16 else 4
-    side = max(padded // most_layers, min(padded // fewest_layers, 16 // inner), 1)
+    several = 8 if padded > 16 else 4
+    side = max(padded // most_layers, min(padded // several, 16 // inner), 1)
     layers = _cdiv(padded if result.small else length, side)
     if layers > 4:
         layers += layers % 2  # each count of layers is another compile
@@ -823,7 +823,7 @@ def _resident_tile(views: Sequence[_View]) -> _Tile | None:
 
 
 def _split_tile(views: Sequence[_View], run: int, peel: bool) -> _Tile:
-    """At most 64 KB of input, so that running programs' parts stay in cache while they wait."""
+    """At most 64 KB of input, so that parts of few tiles stay in cache while they wait."""
     result, *inputs = views
     input_bytes = sum(view.itemsize for view in inputs)  # for each element
     vectors = [16 // inputs[0].itemsize] if peel else [view.alignment for view in views]
@@ -933,9 +933,12 @@ log_softmax_backward = functools.partial(softmax_backward, log=True)
 #
 # mat is (rows, cols), and a program walks a block of rows along the columns, tile after tile.
 #
-# Long rows that are not known to be aligned still get vectors, since rows 8 apart are misaligned
-# alike. With PEEL a block is every eighth row. Each has the same head of up to 7 elements, then an
-# aligned body that is loaded as vectors, then a tail. For rows of 19 at an aligned address:
+# A thread takes 32 elements as vectors. Scalars, and vectors of only 2, take more registers for
+# the same bytes in flight, so it takes 16 of those. Layers share one array of sums, to save more.
+#
+# Long rows that would load under 8 bytes at a time still get vectors, since rows 8 apart are
+# misaligned alike. With PEEL a block is every eighth row. Each has the same head of up to 7
+# elements, then a body that is loaded as vectors, then a tail. For rows of 19 that start aligned:
 #
 #     rows 0, 8, 16 ...     head 0    body 16    tail 3
 #     rows 1, 9, 17 ...     head 5    body 8     tail 6
@@ -1063,7 +1066,7 @@ def _gemskit_addmv_total(
 
 
 def _columns_tile(mat: _View) -> _Tile:
-    """For a matrix stored by columns: 32 elements to a thread as vectors, or 16 as scalars."""
+    """For a matrix stored by columns."""
     rows, cols = mat.sizes
     if mat.alignment > 2:
         height, elements = 128 // mat.itemsize, 4096  # a cache line of each column
@@ -1071,12 +1074,12 @@ def _columns_tile(mat: _View) -> _Tile:
         height, elements = max(32, _fit(rows // 1024, 512)), 2048
     height = _fit(rows, max(height, elements // _fit(cols)))
     width = _fit(cols, elements // height)
-    layers = _fit(width // 2, 4)  # each saves a thread registers for its sums
+    layers = _fit(width // 2, 4)
     return _Tile((height, width // layers), layers)
 
 
 def _rows_tile(mat: _View, peel: bool) -> _Tile:
-    """For a matrix stored by rows: 32 elements to a thread as vectors, or 16 as scalars."""
+    """For a matrix stored by rows."""
     rows, cols = mat.sizes
     vectors = peel or mat.alignment > 2
     elements = 4096 if vectors else 2048
@@ -1086,7 +1089,7 @@ def _rows_tile(mat: _View, peel: bool) -> _Tile:
         # Lower blocks, so that there are 512 or more, fill the GPU without a second launch.
         height = _fit(rows // 1024, height)
     width = _fit(cols, elements // height)
-    layers = _fit(width // 2, 2 if vectors and width < 256 else 4)  # each with runs of its own
+    layers = _fit(width // 2, 2 if vectors and width < 256 else 4)  # more would shorten runs
     return _Tile((height, width // layers), layers)
 
 
@@ -1224,18 +1227,19 @@ def _gemskit_upsample_nearest1d_backward_exact(
 
 
 def _readers_tile(dx: _View, dy: _View) -> _Tile:
-    """Each input costs two _first_reader searches and a loop, so a thread takes only 8 or 16. For
-    each it loads up to 4 readers at once, as layers. `threads` share one input's readers."""
+    """Each input costs two _first_reader searches and a loop, so a thread takes only 8 or 16. Up
+    to 4 readers load at once, as layers, unless they are so few that the loop is short anyway.
+    `threads` share one input's readers."""
     readers = _cdiv(dy.sizes[1], dx.sizes[1])
     if dy.order[0] == 0:
         # Lanes run along the rows. Scalar loads start from a tall box, since rows share a search.
-        threads = 4 if readers >= 32 else 1  # or so few inputs would not fill the GPU
+        threads = 4 if readers >= 32 else 1  # many readers leave few inputs to fill the GPU
         sides = _grow((1 if dy.alignment > 1 else 128 // threads, 1), 2048 // threads, dx, dy)
         return _Tile((*sides, threads), min(readers, 4), 8 if readers > 2 else 4)
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
     threads = _fit(_cdiv(readers * dy.itemsize, 12), 32)
     layers = 1 if threads == 1 else min(_cdiv(readers, threads), 4)
-    elements = (1024 if readers == 1 else 512) // threads  # fewer readers, so more inputs in flight
+    elements = (1024 if readers == 1 else 512) // threads  # to keep enough loads in flight
     rows = _fit(dx.sizes[0], 4)  # which share the search for each input's readers
     return _Tile((*_grow((rows, 1), elements, dx), threads), layers, warps=2)
 
@@ -1320,8 +1324,10 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
 
 # ---- unfold_backward -----------------------------------------------------------------------------
 #
-# dy is (outer, window, k, inner), and element k of a window came from a = window * step + k. So
-# that no element needs a division, dx's axis is cut into hops of pitch = leap * step elements,
+# dy arrives with k last, and is viewed as (outer, window, k, inner). Element k of a window came
+# from a = window * step + k.
+#
+# So that no element needs a division, dx's axis is cut into hops of pitch = leap * step elements,
 # and dx is (outer, hop, offset, inner), whose `sizes` the kernels get. `length` is that of dx's
 # axis, and `size` that of a window. The windows that a hop looks into are its taps. For size 5,
 # step 2 and leap 1:
@@ -1374,7 +1380,8 @@ def _gemskit_unfold_backward_overlapping(
     for done in range(0, taps, LAYERS):
         tap = done + layer
         covers = mask & (layer < LAYERS) & (tap <= window) & _within(k + tap * step, size)
-        dy = _load(last_ptr + tap * tap_stride, dy_layout, (0,), covers)  # already in place
+        # The pointers are complete, so the index is 0 and the layout only orders the lanes.
+        dy = _load(last_ptr + tap * tap_stride, dy_layout, (0,), covers)
         dx += tl.sum(dy.to(SUM), 0, keep_dims=True)
     _store(dx_ptr, dx_layout, at, mask & (a < length), dx)
 

@@ -148,6 +148,16 @@ def test_other_threads_inference_mode_and_a_default_device():
     assert served == {"softmax": 12, "addmv": 1, "slice_backward": 1}
 
 
+def test_threads_that_share_a_block_each_close_their_own_counter():
+    block = gemskit.use_gems("softmax")
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        with block as closed:
+            still_open = other.submit(block.__enter__).result()
+        matrix().softmax(0)
+        other.submit(block.__exit__).result()
+    assert (closed, still_open) == ({}, {"softmax": 1})
+
+
 def test_a_block_counts_torchs_calls_that_kernels_serve_while_it_is_open():
     x = matrix()
     gemskit.enable("addmv")
