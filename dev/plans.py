@@ -42,7 +42,7 @@ def tiles_of(workload: Workload) -> list[tuple[str, int]]:
     return found
 
 
-def sample(seed: int) -> list[Workload]:
+def sample() -> list[Workload]:
     """For each kernel and dtype the call with the largest tile, and a few calls besides.
 
     Among equals a transposed call wins, since its tile passes through shared memory.
@@ -61,11 +61,11 @@ def sample(seed: int) -> list[Workload]:
             rank = elements, call.layout in ("swapped", "channels_last")
             if (kernel, call.dtype) not in largest or rank > largest[kernel, call.dtype][0]:
                 largest[kernel, call.dtype] = rank, call
-    return [call for _, call in largest.values()] + random.Random(seed).sample(calls, 4)
+    return [call for _, call in largest.values()] + random.Random(0).sample(calls, 8)
 
 
 def limits(arch: int) -> Iterator[dict[str, Any]]:
-    for call in sample(seed=arch):
+    for call in sample():
         with offline.compile_only("nvidia", arch) as launches:
             offline.call(call)
         for launch in launches:

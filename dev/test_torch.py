@@ -279,8 +279,7 @@ def test_threads(ours, theirs, paths):
 @each_op
 def test_a_cached_plan_keeps_no_tensor_alive(ours, theirs, paths):
     x = matrix(requires_grad=True)
-    with torch.autograd.set_multithreading_enabled(False):  # a GPU's thread lets go a moment late
-        results = with_gradient(ours, x)
+    results = with_gradient(ours, x)
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, *results)]
     assert all(storage() is not None for storage in storages)
     del x, results
