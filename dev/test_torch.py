@@ -279,7 +279,9 @@ def test_threads(ours, theirs, paths):
 @each_op
 def test_a_cached_plan_keeps_no_tensor_alive(ours, theirs, paths):
     x = matrix(requires_grad=True)
-    results = with_gradient(ours, x)
+    # Autograd's thread for a GPU may hold a gradient a moment longer, after aten's ops too.
+    with torch.autograd.set_multithreading_enabled(False):
+        results = with_gradient(ours, x)
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, *results)]
     assert all(storage() is not None for storage in storages)
     del x, results
