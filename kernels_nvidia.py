@@ -216,11 +216,11 @@ def _grow(
 
     A run is the consecutive bytes of a view that a box touches, and memory is quick in long runs.
     So this keeps doubling the side that lengthens the shortest run, until that has `run` bytes too.
-    An input's run is enough at a cache line or a warp's load, but the result's gains from more. For
-    16,384 half values of a (4000, 4000) result and its transposed input:
+    An input's run is enough at 64 bytes, but the result's gains from more. For 4,096 half values of
+    a (4000, 4000) result and its transposed input:
 
-        (1, 1), (2, 1), (2, 2) ... (64, 64)     both have runs of 128 bytes, a cache line
-        (64, 128), (64, 256)                    so only the result's still grows
+        (1, 1), (2, 1), (2, 2) ... (32, 32)     both have runs of 64 bytes
+        (32, 64), (32, 128)                     so only the result's still grows
 
     A side stops at its group's size, or sooner to overhang less. But the nearest group's may always
     reach `min_side`, since cutting a short run costs more than masking its end.
@@ -233,7 +233,7 @@ def _grow(
             walk = view.walks[group]
             size = walk[0][0] if len(walk) > 1 else result.sizes[group]  # a run ends with its dim
             longest.append(_fit(size) if small else _side(size, 1 if longest else min_side))
-        enough = min(128, 32 * view.alignment * view.itemsize) if limits else math.inf
+        enough = 64 if limits else math.inf
         limits.append((view.itemsize, enough, view.order, tuple(longest)))
     return _doubled(start, elements, run, tuple(limits))
 
@@ -262,7 +262,7 @@ def _copy_tile(result: _View, source: _View) -> _Tile:
     if _transposed(result, source):  # long runs both ways need a large box, and vectors pack it
         if result.itemsize == 2 and min(result.alignment, source.alignment) >= 4:
             return _Tile(_grow(start, 16384, result, source), warps=8)
-        return _Tile(_grow(start, 4096, result, source), warps=4 if result.itemsize <= 2 else 8)
+        return _Tile(_grow(start, 4096, result, source))
     in_flight = 4096 if result.alignment > 2 else 2048  # bytes, enough to hide memory's latency
     sides = _grow(start, in_flight // result.itemsize, result)
     return _Tile(sides, warps=2 if result.itemsize == 2 else 4)  # halves need more loads a thread
@@ -594,6 +594,7 @@ def _gemskit_softmax_backward_resident(
 #     offset    16 17 18 | 19 20 21 22 23 | 24 ... 31 | 32 33 34 35 36 37 | 38
 #     row 1              |      edge      |   body    |       edge        |
 
+_CACHED = 2**20  # elements of a bundle, past which the parts in flight no longer fit in cache
 _PATIENCE = 64  # polls for each tile of a part, which is several times as long as a program takes
 
 
@@ -773,35 +774,29 @@ def _gemskit_softmax_backward_split(
         _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG), _DROP)
 
 
-def _thread_share(views: Sequence[_View], length: int) -> tuple[int, int]:
-    """For resident rows of a power of two: a thread's elements, and the most layers for them."""
-    result, itemsize = views[0], views[1].itemsize
-    vector = max([view.alignment for view in views])
-    if result.order[0] == 1 and not _transposed(*views):
-        # Rows run along memory. A thread needs 8 loads or 32 bytes in flight. It takes up to 32
-        # elements to keep a row within one warp, and its layers add up to 16 bytes of that row.
-        in_flight = min(8 * vector, 32 // itemsize)
-        return min(max(in_flight, length // 32), 32), _cdiv(16, vector * itemsize)
-    # Rows lie side by side. A thread shuffles for each row that it has a share of, so it takes
-    # whole rows, up to 64 elements, as layers. A result that runs along the axis gets only one
-    # layer, since more would shorten the runs of its stores.
-    elements = min(max(length * vector, 16), 64)
-    return elements, 1 if result.order[0] == 1 else min(elements // vector, 16)
-
-
 def _resident_tile(views: Sequence[_View]) -> _Tile | None:
     """None if no bundle fits in one program, even with runs of only 16 elements. In large tensors:
 
     float16 rows of 197, dense                     sides (4, 32, 1), 8 layers, 4 warps
     float32 rows of 19, 1,024 of them side by side     (1, 2, 256), 10 layers, 4 warps
     """
-    result, itemsize, transposed = views[0], views[1].itemsize, _transposed(*views)
+    result, itemsize = views[0], views[1].itemsize
     length, padded = result.sizes[1], _fit(result.sizes[1])
-    per_thread, most_layers = _thread_share(views, padded)
-    capacity = _RESIDENT // 2 if 8 in (result.itemsize, itemsize) else _RESIDENT
+    vector = max([view.alignment for view in views])
+    if all(view.order[0] == 1 for view in views):
+        # Rows run along memory. A thread needs 8 loads or 32 bytes in flight. It takes up to 32
+        # elements to keep a row within one warp, and its layers add up to 16 bytes of that row.
+        per_thread = min(max(min(8 * vector, 32 // itemsize), padded // 32), 32)
+        side = max(padded * vector * itemsize // 16, 4)
+    else:
+        # Rows lie side by side. A thread shuffles for each row that it has a share of, so it takes
+        # all it can of a few rows, as up to 16 layers with runs of at least 16 elements.
+        per_thread = min(32 * vector, 64)
+        side = max(padded // 16, 16 // _fit(result.sizes[2]), 1)
 
-    # Try runs of a cache line: two if unaligned, or half if a transpose needs runs both ways.
-    run = 64 if transposed else 128 if views[1].alignment > 2 else 256
+    # The bundle has runs of a cache line, or the longest that fit.
+    capacity = _RESIDENT // 2 if 8 in (result.itemsize, itemsize) else _RESIDENT
+    run = 128
     while True:
         outer, _, inner = _grow((1, padded, 1), min(128 * per_thread, capacity), *views, run=run)
         if outer * padded * inner <= capacity:
@@ -809,47 +804,58 @@ def _resident_tile(views: Sequence[_View]) -> _Tile | None:
         if (run := run // 2) < 16 * itemsize:
             return None
 
-    # Cut the rows into layers with runs of 16 elements. A short row gets shorter runs, so that it
-    # still has several layers, and those that hold only padding can be dropped.
-    several = 8 if padded > 16 else 4
-    side = max(padded // most_layers, min(padded // several, 16 // inner), 1)
-    layers = _cdiv(padded if result.small else length, side)
+    side = min(side, padded)
+    layers = _cdiv(padded if result.small else length, side)  # those of only padding are dropped
     if layers > 4:
         layers += layers % 2  # each count of layers is another compile
     warps = _fit(outer * padded * inner // (32 * per_thread), 16)
-    if padded <= 16 and inner == 1 and not transposed:
-        warps *= 2  # or each thread would shuffle for two rows, at up to 1.6 times the cost
     return _Tile((outer, side, inner), layers, warps)
-
-
-def _split_tile(views: Sequence[_View], run: int, peel: bool) -> _Tile:
-    """At most 64 KB of input, so that parts of few tiles stay in cache while they wait."""
-    result, *inputs = views
-    input_bytes = sum(view.itemsize for view in inputs)  # for each element
-    vectors = [16 // inputs[0].itemsize] if peel else [view.alignment for view in views]
-
-    # The bundle is the fewest whole rows that give runs of `run` bytes.
-    outer, _, inner = _grow((1, _fit(result.sizes[1]), 1), 1, *views, run=run, min_side=32)
-    rows = outer * inner
-    if min(vectors) > 1:  # 32 elements to a thread, or 64 if its only input is half
-        elements, warps = 8192 if input_bytes == 2 else 4096, 4
-    else:  # scalar loads need more threads to keep as many bytes in flight
-        elements, warps = min(8192, 2**16 // input_bytes), 8
-    if result.small:
-        elements = 4096  # more parts, to fill the GPU
-    if rows > 1 and rows * result.sizes[1] * input_bytes > 1.5e6:
-        warps = 8  # which can poll twice as many parts, and so large a bundle needs them
-
-    # Along the rows, a box needs only a run, and a vector for each thread. The rest is layers.
-    _, side, _ = _grow((outer, 1, inner), 1, *views, run=run)
-    side = min(max(side, 32 * warps * max(vectors) // rows), elements // rows)
-    return _Tile((outer, side, inner), elements // (rows * side), warps)
 
 
 def _multiprocessors() -> int:
     if not torch.cuda.is_available():
         return 132  # the interpreter plans as an H100 does
     return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+
+
+def _bundle(views: Sequence[_View], run: int) -> tuple[int, int, int]:
+    """The sides of a box with runs of `run` elements, in as few rows as can give them."""
+    run *= views[1].itemsize
+    outer, _, inner = _grow((1, _fit(views[0].sizes[1]), 1), 1, *views, run=run)
+    return outer, _grow((outer, 1, inner), 1, *views, run=run)[1], inner
+
+
+def _split_tile(views: Sequence[_View], words: int, peel: bool) -> tuple[_Tile, int]:
+    """The tile, and how many of them make a part."""
+    result, *inputs = views
+    length, itemsize, multiprocessors = result.sizes[1], inputs[0].itemsize, _multiprocessors()
+    rows = math.prod(_bundle(views, 32)[::2])
+    if rows == 1:  # its board is cheap, so parts are as short as can be, to stay in cache
+        run, warps, part_bytes = 32, 4 if itemsize == 2 else 8, 1
+    elif rows * length <= _CACHED:  # a board with slots for many rows needs more work to pay for it
+        run, warps, part_bytes = 32, 8, 2**16
+    else:  # it will be read twice anyway, so one wave of large programs streams it in long runs
+        run, warps, part_bytes = 128, 16, 2**62
+
+    # Shorten the runs while a bundle has too many rows, or too few programs would fill the GPU.
+    while True:
+        outer, side, inner = _bundle(views, run)
+        rows, bundles = outer * inner, _programs(result.sizes[::2], (outer, inner))
+        # Parts wait for each other, so all should run at once. A thread polls at most 16 slots.
+        most_parts = max(1, min(multiprocessors, 16 * 32 * warps // (words * rows)))
+        if run == 4 or (rows <= 256 and bundles * most_parts > 0.75 * multiprocessors):
+            break
+        run //= 2
+    parts = _cdiv(rows * length * itemsize * len(inputs), part_bytes)
+    parts = min(max(parts, multiprocessors // bundles), most_parts)
+
+    # A thread takes 128 bytes of input in at most 32 loads, and a transpose must fit in 64 KB.
+    vector = 16 // itemsize if peel else max([view.alignment for view in views])
+    per_thread = min(128 // itemsize, 32 * vector) // len(inputs)
+    span = min(32 * warps * per_thread, 16384) // rows
+    # Along the rows, a box needs only a run, and a vector for each thread. The rest is layers.
+    side = min(max(side, 32 * warps * vector // rows), span)
+    return _Tile((outer, side, inner), span // side, warps), _cdiv(length, span * parts)
 
 
 def _layouts(views: dict[str, _View]) -> dict[str, _Layout]:
@@ -861,30 +867,13 @@ def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> 
     outer, length, inner = result.sizes
     dense = all(view.walks == result.walks for view in inputs)
     peel = dense and inner == 1 and inputs[0].alignment * inputs[0].itemsize < 16
-    # A forward pass on halves reads the fewest bytes for each slot, so the board costs it most.
-    lean = len(inputs) == 1 and inputs[0].itemsize == 2
-    multiprocessors = _multiprocessors()
-
-    # Start with runs of a cache line, or half of one if lean. Shorten them while a bundle has too
-    # many rows for its board to be quick, or too few programs would run to fill the GPU.
-    for run in (128, 64, 32, 16):
-        tile = _split_tile(views, run // 2 if lean else run, peel)
-        bundles, rows = _programs((outer, inner), tile.sides[::2]), math.prod(tile.sides[::2])
-        slots, threads = words * rows, 32 * tile.warps  # for each part
-        # Parts wait for each other, so all should run at once. A thread polls at most 16 slots.
-        most_parts = max(1, min(multiprocessors, 16 * threads // slots))
-        if rows <= 256 and bundles * most_parts > 0.75 * multiprocessors:
-            break
-    span = tile.sides[1] * tile.layers
-    tiles = _cdiv(length, span * most_parts)
-    if lean and slots >= 32:
-        tiles = max(tiles, 2)  # merging so many slots needs a part of 32 KB to pay for it
-    parts = _cdiv(length, span * tiles)
-
+    tile, tiles = _split_tile(views, words, peel)
+    parts = _cdiv(length, tiles * tile.layers * tile.sides[1])
+    bundles, slots = _programs((outer, inner), tile.sides[::2]), words * math.prod(tile.sides[::2])
     if peel:
         named = {name: _dense((1, outer * length, 1), v.itemsize) for name, v in named.items()}
     # No two of a program's threads may poll one slot, or they could disagree on which part is late.
-    polled = max(_fit(parts), threads // slots)
+    polled = max(_fit(parts), 32 * tile.warps // slots)
     launch = _bind(
         kernel, bundles * parts, tile, max(view.reach for view in views),
         sizes=_sizes(*views), **_layouts(named), parts=parts, tiles=tiles,
@@ -936,9 +925,9 @@ log_softmax_backward = functools.partial(softmax_backward, log=True)
 # A thread takes 32 elements as vectors. Scalars, and vectors of only 2, take more registers for
 # the same bytes in flight, so it takes 16 of those. Layers share one array of sums, to save more.
 #
-# Long rows that would load under 8 bytes at a time still get vectors, since rows 8 apart are
-# misaligned alike. With PEEL a block is every eighth row. Each has the same head of up to 7
-# elements, then a body that is loaded as vectors, then a tail. For rows of 19 that start aligned:
+# Long rows that are not known to be aligned still get vectors, since rows 8 apart are misaligned
+# alike. With PEEL a block is every eighth row. Each has the same head of up to 7 elements, then a
+# body that is loaded as vectors, then a tail. For rows of 19 that start aligned:
 #
 #     rows 0, 8, 16 ...     head 0    body 16    tail 3
 #     rows 1, 9, 17 ...     head 5    body 8     tail 6
@@ -1065,39 +1054,26 @@ def _gemskit_addmv_total(
     _finish(y_ptr, bias_ptr, bias_stride, row, rows, dots, beta, alpha, BIAS)
 
 
-def _columns_tile(mat: _View) -> _Tile:
-    """For a matrix stored by columns."""
+def _addmv_tile(mat: _View, vectors: bool) -> _Tile:
     rows, cols = mat.sizes
-    if mat.alignment > 2:
-        height, elements = 128 // mat.itemsize, 4096  # a cache line of each column
-    else:  # unaligned runs waste their ends, so they grow while 512 or more blocks remain
-        height, elements = max(32, _fit(rows // 1024, 512)), 2048
-    height = _fit(rows, max(height, elements // _fit(cols)))
-    width = _fit(cols, elements // height)
-    layers = _fit(width // 2, 4)
-    return _Tile((height, width // layers), layers)
-
-
-def _rows_tile(mat: _View, peel: bool) -> _Tile:
-    """For a matrix stored by rows."""
-    rows, cols = mat.sizes
-    vectors = peel or mat.alignment > 2
-    elements = 4096 if vectors else 2048
-    width = min(_fit(cols) if mat.small else _side(cols, 128 if vectors else 32), 1024)
-    height = elements // width  # these rows share the loads of vec, which is why width has a cap
-    if width == 1024 and rows >= 512 and not peel:
-        # Lower blocks, so that there are 512 or more, fill the GPU without a second launch.
-        height = _fit(rows // 1024, height)
-    width = _fit(cols, elements // height)
-    layers = _fit(width // 2, 2 if vectors and width < 256 else 4)  # more would shorten runs
+    elements, most_layers = 4096 if vectors else 2048, 4
+    if mat.order[0] == 0:  # stored by columns: a cache line of each, or more if they are few
+        height = _fit(rows, max(128 // mat.itemsize, elements // _fit(cols)))
+        width = _fit(cols, elements // height)
+    else:
+        width = _fit(cols, 1024)  # capped, so that several rows share each load of vec
+        height = elements // width
+        if vectors and width < 256:
+            most_layers = 2  # more would shorten the runs
+    layers = _fit(width // 2, most_layers)
     return _Tile((height, width // layers), layers)
 
 
 def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> _Launcher:
     view = _view(mat, 1)
     rows, cols = view.sizes
-    peel = cols >= 1024 and mat.stride(1) == 1 and view.alignment * view.itemsize < 8
-    tile = _columns_tile(view) if view.order[0] == 0 else _rows_tile(view, peel)
+    peel = cols >= 128 and mat.stride(1) == 1 and view.alignment * view.itemsize < 16
+    tile = _addmv_tile(view, vectors=peel or view.alignment > 2)
     height, width = tile.sides[0], tile.sides[1] * tile.layers
     blocks = 8 * _cdiv(rows, 8 * height) if peel else _cdiv(rows, height)
     # With too few warps to fill the GPU, cut the columns too, while sums stays under 2% of mat.
@@ -1227,21 +1203,19 @@ def _gemskit_upsample_nearest1d_backward_exact(
 
 
 def _readers_tile(dx: _View, dy: _View) -> _Tile:
-    """Each input costs two _first_reader searches and a loop, so a thread takes only 8 or 16. Up
-    to 4 readers load at once, as layers, unless they are so few that the loop is short anyway.
-    `threads` share one input's readers."""
-    readers = _cdiv(dy.sizes[1], dx.sizes[1])
-    if dy.order[0] == 0:
-        # Lanes run along the rows. Scalar loads start from a tall box, since rows share a search.
-        threads = 4 if readers >= 32 else 1  # many readers leave few inputs to fill the GPU
-        sides = _grow((1 if dy.alignment > 1 else 128 // threads, 1), 2048 // threads, dx, dy)
-        return _Tile((*sides, threads), min(readers, 4), 8 if readers > 2 else 4)
+    """Each input costs two _first_reader searches. A box's rows share them, so it starts tall.
+
+    `threads` share one input's readers.
+    """
+    rows, readers = dx.sizes[0], _cdiv(dy.sizes[1], dx.sizes[1])
+    if dy.order[0] == 0:  # lanes run along the rows, and each loads up to 4 readers, as layers
+        threads = _fit(_cdiv(readers, 16), 32)
+        sides = _grow((_fit(rows, 128 // dy.alignment // threads), 1), 1024 // threads, dx, dy)
+        return _Tile((*sides, threads), layers=min(readers, 4))
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
     threads = _fit(_cdiv(readers * dy.itemsize, 12), 32)
-    layers = 1 if threads == 1 else min(_cdiv(readers, threads), 4)
-    elements = (1024 if readers == 1 else 512) // threads  # to keep enough loads in flight
-    rows = _fit(dx.sizes[0], 4)  # which share the search for each input's readers
-    return _Tile((*_grow((rows, 1), elements, dx), threads), layers, warps=2)
+    elements = 1024 // _fit(_cdiv(readers, 2 * threads), 4) // threads  # fewer for long loops
+    return _Tile((*_grow((_fit(rows, 4), 1), elements, dx), threads), warps=2)
 
 
 def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launcher:

@@ -211,6 +211,7 @@ KNOBS = {  # each makes a small input take a path that otherwise needs a huge on
     "_PATIENCE": 0,
     "_multiprocessors": lambda: 2,
     "_RESIDENT": 256,
+    "_CACHED": 0,
 }
 rarely = st.sampled_from([False, False, False, True])
 
@@ -620,6 +621,7 @@ PATHS = [
     *softmaxes(*SPLIT, [2, 16392], 1, float64, knobs=CROWDED),
     *softmaxes(*SPLIT, [2, 1025, 18], 1, float16),
     *softmaxes(*SPLIT, [8193, 3], 0),
+    *softmaxes(*SPLIT, [1100, 72], 0, bfloat16, knobs=("_CACHED", "_multiprocessors")),
     *softmaxes(*SPLIT, [20, 1030], 1, make=transposed),
     *softmaxes(*PEELED, [8, 301], 1, bfloat16, knobs=("_RESIDENT",)),
     *softmaxes(*PEELED, [2, 16387], 1),
