@@ -774,6 +774,23 @@ def _gemskit_softmax_backward_split(
         _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG), _DROP)
 
 
+def _thread_share(views: Sequence[_View], length: int) -> tuple[int, int]:
+    """For resident rows of a power of two: a thread's elements, and how much of a row is a layer."""
+    result, itemsize = views[0], views[1].itemsize
+    vector = max([view.alignment for view in views])
+    if result.order[0] == 1 and not _transposed(*views):
+        # Rows run along memory. A thread needs 8 loads or 32 bytes in flight. It takes up to 32
+        # elements to keep a row within one warp, and its layers add up to 16 bytes of that row.
+        in_flight = min(8 * vector, 32 // itemsize)
+        return min(max(in_flight, length // 32), 32), max(length * vector * itemsize // 16, 4)
+    # Rows lie side by side. A thread shuffles for each row that it has a share of, so it takes
+    # whole rows, up to 64 elements, as layers with runs of 16 elements. A result that runs along
+    # the axis gets only one layer, since more would shorten the runs of its stores.
+    elements = min(max(length * vector, 16), 64)
+    layers = 1 if result.order[0] == 1 else min(elements // vector, 16)
+    return elements, max(length // layers, _cdiv(16, _fit(result.sizes[2])))
+
+
 def _resident_tile(views: Sequence[_View]) -> _Tile | None:
     """None if no bundle fits in one program, even with runs of only 16 elements. In large tensors:
 
@@ -782,17 +799,7 @@ def _resident_tile(views: Sequence[_View]) -> _Tile | None:
     """
     result, itemsize = views[0], views[1].itemsize
     length, padded = result.sizes[1], _fit(result.sizes[1])
-    vector = max([view.alignment for view in views])
-    if all(view.order[0] == 1 for view in views):
-        # Rows run along memory. A thread needs 8 loads or 32 bytes in flight. It takes up to 32
-        # elements to keep a row within one warp, and its layers add up to 16 bytes of that row.
-        per_thread = min(max(min(8 * vector, 32 // itemsize), padded // 32), 32)
-        side = max(padded * vector * itemsize // 16, 4)
-    else:
-        # Rows lie side by side. A thread shuffles for each row that it has a share of, so it takes
-        # all it can of a few rows, as up to 16 layers with runs of at least 16 elements.
-        per_thread = min(32 * vector, 64)
-        side = max(padded // 16, 16 // _fit(result.sizes[2]), 1)
+    per_thread, side = _thread_share(views, padded)
 
     # The bundle has runs of a cache line, or the longest that fit.
     capacity = _RESIDENT // 2 if 8 in (result.itemsize, itemsize) else _RESIDENT
@@ -849,10 +856,11 @@ def _split_tile(views: Sequence[_View], words: int, peel: bool) -> tuple[_Tile, 
     parts = _cdiv(rows * length * itemsize * len(inputs), part_bytes)
     parts = min(max(parts, multiprocessors // bundles), most_parts)
 
-    # A thread takes 128 bytes of input in at most 32 loads, and a transpose must fit in 64 KB.
+    # A thread takes 128 bytes of input, in at most 32 loads. With several rows it takes at most 32
+    # elements, to leave registers for their totals.
     vector = 16 // itemsize if peel else max([view.alignment for view in views])
     per_thread = min(128 // itemsize, 32 * vector) // len(inputs)
-    span = min(32 * warps * per_thread, 16384) // rows
+    span = 32 * warps * (per_thread if rows == 1 else min(per_thread, 32)) // rows
     # Along the rows, a box needs only a run, and a vector for each thread. The rest is layers.
     side = min(max(side, 32 * warps * vector // rows), span)
     return _Tile((outer, side, inner), span // side, warps), _cdiv(length, span * parts)
@@ -1214,8 +1222,10 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
         return _Tile((*sides, threads), layers=min(readers, 4))
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
     threads = _fit(_cdiv(readers * dy.itemsize, 12), 32)
-    elements = 1024 // _fit(_cdiv(readers, 2 * threads), 4) // threads  # fewer for long loops
-    return _Tile((*_grow((_fit(rows, 4), 1), elements, dx), threads), warps=2)
+    loads = _cdiv(readers, threads)  # of a thread, for each of its inputs
+    elements = 1024 // _fit(_cdiv(loads, 2), 4) // threads  # so that it makes about 32 in all
+    sides = _grow((_fit(rows, 4), 1), elements, dx)
+    return _Tile((*sides, threads), layers=loads if threads > 1 and loads <= 3 else 1, warps=2)
 
 
 def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launcher:
