@@ -775,7 +775,7 @@ def _gemskit_softmax_backward_split(
 
 
 def _thread_share(views: Sequence[_View], length: int) -> tuple[int, int]:
-    """For resident rows of a power of two: a thread's elements, and how much of a row is a layer."""
+    """For resident rows of a power of two: a thread's elements, and a layer's side along a row."""
     result, itemsize = views[0], views[1].itemsize
     vector = max([view.alignment for view in views])
     if result.order[0] == 1 and not _transposed(*views):
