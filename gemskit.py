@@ -266,7 +266,7 @@ class _Call(NamedTuple):
     shape: Sequence[int]  # of the result
     dtype: torch.dtype
     kernel: Callable[[Callable], _Launcher]  # calls the planner that it is given
-    aten: Callable[[], Tensor]  # from the caller's own arguments, so that a trace fits new sizes
+    aten: Callable[[], Tensor]  # from the caller's own arguments, so that it traces as aten does
 
 
 @dataclasses.dataclass
@@ -553,7 +553,7 @@ def _ratio(inputs: int, outputs: int, scales: float | None) -> float:
     """Inputs per output, rounded as aten rounds it."""
     if scales is None:
         ratio = ctypes.c_float(inputs).value / ctypes.c_float(outputs).value
-    else:  # past either bound each output reads the same input, but indices would overflow
+    else:  # the bounds change no output's source, and keep indices from overflowing
         ratio = min(max(1 / scales, 0.5 / outputs), 2.0 * inputs)
     return ctypes.c_float(ratio).value
 
@@ -1264,7 +1264,7 @@ def _override(name: str, overload_name: str, key: str) -> Callable[..., Tensor]:
         if not plan or (out is not None and not plan.fits(out, tensors)):
             return pass_on(keys, args, kwargs)
         if isinstance(plan.launch, _Idle):  # no kernel would run, so aten keeps it, uncounted
-            # But with an empty mat, aten's addmv would return input's shape, so ours serves it.
+            # But not addmv: aten's gives input's shape for an empty mat, and reads mat at alpha 0.
             return plan.run(tensors, out) if name == "addmv" else pass_on(keys, args, kwargs)
         if plan.broadcast and name == "unfold_backward":  # which in aten does not broadcast
             return pass_on(keys, args, kwargs)

@@ -196,7 +196,7 @@ def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on th
 
 
 def _fit(size: int, limit: int = 2**62) -> int:
-    """The smallest power of two that holds `size`, or `limit` if that is smaller."""
+    """The smallest power of two that holds `size`, or `limit` if that is smaller, but at least 1."""
     power = 1 << (size - 1).bit_length() if size > 1 else 1
     return power if power <= limit else limit or 1
 
@@ -216,14 +216,14 @@ def _grow(
 
     A run is the consecutive bytes of a view that a box touches, and memory is quick in long runs.
     So this keeps doubling the side that lengthens the shortest run, until that has `run` bytes too.
-    An input's run is enough at 64 bytes, but the result's gains from more. For 4,096 half values of
-    a (4000, 4000) result and its transposed input:
+    Once an input's run has 64 bytes it yields to the result's, which gains more from length. For
+    4,096 half values of a (4001, 4001) result and its transposed input:
 
         (1, 1), (2, 1), (2, 2) ... (32, 32)     both have runs of 64 bytes
         (32, 64), (32, 128)                     so only the result's still grows
 
-    A side stops at its group's size, or sooner to overhang less. But the nearest group's may always
-    reach `min_side`, since cutting a short run costs more than masking its end.
+    A side stops once it covers its group, or in a large view sooner, to overhang less. But the
+    nearest group's is not cut below `min_side`, since a short run costs more than a masked end.
     """
     result, small = views[0], views[0].small
     limits: list[tuple] = []
@@ -259,13 +259,15 @@ def _doubled(start: tuple[int, ...], elements: int, run: int, limits: tuple) -> 
 def _copy_tile(result: _View, source: _View) -> _Tile:
     """For a kernel that only moves values."""
     start = (1,) * len(result.sizes)
-    if _transposed(result, source):  # long runs both ways need a large box, and vectors pack it
+    if _transposed(result, source):
+        # Long runs both ways need a large box. Vectors of 2-byte values can afford a larger one.
         if result.itemsize == 2 and min(result.alignment, source.alignment) >= 4:
             return _Tile(_grow(start, 16384, result, source), warps=8)
         return _Tile(_grow(start, 4096, result, source))
     in_flight = 4096 if result.alignment > 2 else 2048  # bytes, enough to hide memory's latency
     sides = _grow(start, in_flight // result.itemsize, result)
-    return _Tile(sides, warps=2 if result.itemsize == 2 else 4)  # halves need more loads a thread
+    # 2-byte values get half the warps, so that each thread has more loads in flight.
+    return _Tile(sides, warps=2 if result.itemsize == 2 else 4)
 
 
 def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
@@ -775,33 +777,37 @@ def _gemskit_softmax_backward_split(
 
 
 def _thread_share(views: Sequence[_View], length: int) -> tuple[int, int]:
-    """For resident rows of a power of two: a thread's elements, and a layer's side along a row."""
+    """The elements that one thread holds, and the side of one layer, for rows padded to `length`.
+
+    Summing across threads takes shuffles. So a thread should hold much of each of its rows, in many
+    short layers. But memory wants long runs, which need few long layers.
+    """
     result, itemsize = views[0], views[1].itemsize
     vector = max([view.alignment for view in views])
-    if result.order[0] == 1 and not _transposed(*views):
-        # Rows run along memory. A thread needs 8 loads or 32 bytes in flight. It takes up to 32
-        # elements to keep a row within one warp, and its layers add up to 16 bytes of that row.
-        in_flight = min(8 * vector, 32 // itemsize)
-        return min(max(in_flight, length // 32), 32), max(length * vector * itemsize // 16, 4)
-    # Rows lie side by side. A thread shuffles for each row that it has a share of, so it takes
-    # whole rows, up to 64 elements, as layers with runs of 16 elements. A result that runs along
-    # the axis gets only one layer, since more would shorten the runs of its stores.
+    if result.order[0] == 1 and not _transposed(*views):  # rows run along memory
+        elements = min(8 * vector, 32 // itemsize)  # 8 loads or 32 bytes hide memory's latency
+        elements = max(elements, min(length // 32, 32))  # more, if that keeps a row in one warp
+        layers = 16 // (vector * itemsize)  # a thread takes 16 bytes of a row, a vector to a layer
+        return elements, max(length // layers, 4)
+    # Rows lie side by side, and a thread takes `vector` of them: whole, if its registers allow.
     elements = min(max(length * vector, 16), 64)
+    # It gets one element of a row from each layer. But layers would cut up the runs of a result
+    # whose rows do run along memory.
     layers = 1 if result.order[0] == 1 else min(elements // vector, 16)
-    return elements, max(length // layers, _cdiv(16, _fit(result.sizes[2])))
+    return elements, max(length // layers, _cdiv(16, _fit(result.sizes[2])))  # runs of 16 or more
 
 
 def _resident_tile(views: Sequence[_View]) -> _Tile | None:
     """None if no bundle fits in one program, even with runs of only 16 elements. In large tensors:
 
-    float16 rows of 197, dense                     sides (4, 32, 1), 8 layers, 4 warps
+    float16 rows of 161, dense                     sides (4, 32, 1), 6 layers, 4 warps
     float32 rows of 19, 1,024 of them side by side     (1, 2, 256), 10 layers, 4 warps
     """
     result, itemsize = views[0], views[1].itemsize
     length, padded = result.sizes[1], _fit(result.sizes[1])
     per_thread, side = _thread_share(views, padded)
 
-    # The bundle has runs of a cache line, or the longest that fit.
+    # The bundle has work for 4 warps and runs of a cache line, or the longest runs that fit.
     capacity = _RESIDENT // 2 if 8 in (result.itemsize, itemsize) else _RESIDENT
     run = 128
     while True:
@@ -826,14 +832,17 @@ def _multiprocessors() -> int:
 
 
 def _bundle(views: Sequence[_View], run: int) -> tuple[int, int, int]:
-    """The sides of a box with runs of `run` elements, in as few rows as can give them."""
+    """Sides that _grow to runs of `run` elements, in as few rows as can give them."""
     run *= views[1].itemsize
     outer, _, inner = _grow((1, _fit(views[0].sizes[1]), 1), 1, *views, run=run)
     return outer, _grow((outer, 1, inner), 1, *views, run=run)[1], inner
 
 
 def _split_tile(views: Sequence[_View], words: int, peel: bool) -> tuple[_Tile, int]:
-    """The tile, and how many of them make a part."""
+    """The tile, and how many of them make a part. A part posts `words` for each of its rows.
+
+    `part_bytes` is the input that a part aims for: 1 asks for the most parts, 2^62 for the fewest.
+    """
     result, *inputs = views
     length, itemsize, multiprocessors = result.sizes[1], inputs[0].itemsize, _multiprocessors()
     rows = math.prod(_bundle(views, 32)[::2])
@@ -1064,8 +1073,9 @@ def _gemskit_addmv_total(
 
 def _addmv_tile(mat: _View, vectors: bool) -> _Tile:
     rows, cols = mat.sizes
-    elements, most_layers = 4096 if vectors else 2048, 4
-    if mat.order[0] == 0:  # stored by columns: a cache line of each, or more if they are few
+    elements = 128 * (32 if vectors else 16)
+    most_layers = 4
+    if mat.order[0] == 0:  # stored by columns: a cache line of each, or more if `cols` is small
         height = _fit(rows, max(128 // mat.itemsize, elements // _fit(cols)))
         width = _fit(cols, elements // height)
     else:
@@ -1216,16 +1226,19 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
     `threads` share one input's readers.
     """
     rows, readers = dx.sizes[0], _cdiv(dy.sizes[1], dx.sizes[1])
-    if dy.order[0] == 0:  # lanes run along the rows, and each loads up to 4 readers, as layers
-        threads = _fit(_cdiv(readers, 16), 32)
-        sides = _grow((_fit(rows, 128 // dy.alignment // threads), 1), 1024 // threads, dx, dy)
+    if dy.order[0] == 0:  # dy is transposed, so a warp's lanes take neighbouring rows
+        threads = _fit(_cdiv(readers, 16), 32)  # one for each 16 readers, which it loads 4 at once
+        height = _fit(rows, 128 // dy.alignment // threads)  # scalar loads need the tallest box
+        sides = _grow((height, 1), 1024 // threads, dx, dy)
         return _Tile((*sides, threads), layers=min(readers, 4))
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
     threads = _fit(_cdiv(readers * dy.itemsize, 12), 32)
-    loads = _cdiv(readers, threads)  # of a thread, for each of its inputs
-    elements = 1024 // _fit(_cdiv(loads, 2), 4) // threads  # so that it makes about 32 in all
-    sides = _grow((_fit(rows, 4), 1), elements, dx)
-    return _Tile((*sides, threads), layers=loads if threads > 1 and loads <= 3 else 1, warps=2)
+    loads = _cdiv(readers, threads)  # that a thread makes for each of its inputs
+    inputs = 16 // _fit(_cdiv(loads, 2), 4)  # of a thread: 16, 8 or 4, for about 32 loads in all
+    # Layers save the loop, but measured faster only for up to 3 loads, and for shared inputs.
+    layers = loads if loads <= 3 and threads > 1 else 1
+    sides = _grow((_fit(rows, 4), 1), 64 * inputs // threads, dx)
+    return _Tile((*sides, threads), layers, warps=2)
 
 
 def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launcher:
