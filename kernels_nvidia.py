@@ -196,7 +196,7 @@ def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on th
 
 
 def _fit(size: int, limit: int = 2**62) -> int:
-    """The smallest power of two that holds `size`, or `limit` if that is smaller, but at least 1."""
+    """The smallest power of two that holds `size`, or `limit` if that is smaller. Never 0."""
     power = 1 << (size - 1).bit_length() if size > 1 else 1
     return power if power <= limit else limit or 1
 
@@ -597,7 +597,7 @@ def _gemskit_softmax_backward_resident(
 #     row 1              |      edge      |   body    |       edge        |
 
 _CACHED = 2**20  # elements of a bundle, past which the parts in flight no longer fit in cache
-_PATIENCE = 64  # polls for each tile of a part, which is several times as long as a program takes
+_PATIENCE = 64  # polls for each tile of a part: in all, several times as long as a program runs
 
 
 @triton.jit
@@ -787,7 +787,7 @@ def _thread_share(views: Sequence[_View], length: int) -> tuple[int, int]:
     if result.order[0] == 1 and not _transposed(*views):  # rows run along memory
         elements = min(8 * vector, 32 // itemsize)  # 8 loads or 32 bytes hide memory's latency
         elements = max(elements, min(length // 32, 32))  # more, if that keeps a row in one warp
-        layers = 16 // (vector * itemsize)  # a thread takes 16 bytes of a row, a vector to a layer
+        layers = _cdiv(16, vector * itemsize)  # with a vector in each, it has 16 bytes of a row
         return elements, max(length // layers, 4)
     # Rows lie side by side, and a thread takes `vector` of them: whole, if its registers allow.
     elements = min(max(length * vector, 16), 64)
@@ -939,8 +939,8 @@ log_softmax_backward = functools.partial(softmax_backward, log=True)
 #
 # mat is (rows, cols), and a program walks a block of rows along the columns, tile after tile.
 #
-# A thread takes 32 elements as vectors. Scalars, and vectors of only 2, take more registers for
-# the same bytes in flight, so it takes 16 of those. Layers share one array of sums, to save more.
+# A thread takes 32 elements if it loads vectors of 4 or more, or peels. Narrower loads take more
+# registers for the same bytes in flight, so it then takes 16. Layers share one array of sums.
 #
 # Long rows that are not known to be aligned still get vectors, since rows 8 apart are misaligned
 # alike. With PEEL a block is every eighth row. Each has the same head of up to 7 elements, then a
@@ -1229,15 +1229,15 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
     if dy.order[0] == 0:  # dy is transposed, so a warp's lanes take neighbouring rows
         threads = _fit(_cdiv(readers, 16), 32)  # one for each 16 readers, which it loads 4 at once
         height = _fit(rows, 128 // dy.alignment // threads)  # scalar loads need the tallest box
-        sides = _grow((height, 1), 1024 // threads, dx, dy)
+        sides = _grow((height, 1), 128 * 8 // threads, dx, dy)  # 8 sums a thread, so 32 loads
         return _Tile((*sides, threads), layers=min(readers, 4))
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
     threads = _fit(_cdiv(readers * dy.itemsize, 12), 32)
     loads = _cdiv(readers, threads)  # that a thread makes for each of its inputs
     inputs = 16 // _fit(_cdiv(loads, 2), 4)  # of a thread: 16, 8 or 4, for about 32 loads in all
-    # Layers save the loop, but measured faster only for up to 3 loads, and for shared inputs.
+    # Layers save the loop, but measured faster only for up to 3 loads, and with threads > 1.
     layers = loads if loads <= 3 and threads > 1 else 1
-    sides = _grow((_fit(rows, 4), 1), 64 * inputs // threads, dx)
+    sides = _grow((_fit(rows, 4), 1), 64 * inputs // threads, dx)  # for 2 warps, or 64 threads
     return _Tile((*sides, threads), layers, warps=2)
 
 
@@ -1249,7 +1249,7 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launc
     exact = ratio * factor == 1 and outputs == inputs * factor <= 2**24  # float32 counts that far
     # A box must hold several inputs' readers, which it does up to a factor of 256.
     if exact and factor == _fit(factor, 256) and dy_view.order[0] == 1:
-        # 8 KB of dy, twice a copy's tile, since dx is smaller and its stores should be wide too.
+        # 8 KB of dy, more than a copy's tile, since dx is smaller and needs wide stores too.
         tile = _Tile(_grow((1, 1), 8192 // dy.itemsize // factor, dx_view))
         return _bind(
             _gemskit_upsample_nearest1d_backward_exact, _programs(dx_view.sizes, tile.sides), tile,
@@ -1384,7 +1384,7 @@ def _gemskit_unfold_backward_overlapping(
 
 
 def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
-    """64 bytes of loads in flight for each thread, usually from up to 8 taps at once."""
+    """A thread has 64 bytes in flight, or a vector for each tap, usually from up to 8 taps."""
     _, _, pitch, inner = dx.sizes
     layers = _fit(taps, 8) if dy.small else _cdiv(taps, _cdiv(taps, 8))  # 9 taps are 5 and 4
     elements = 128 * max(64 // dy.itemsize // _fit(layers), dy.alignment)
