@@ -1228,7 +1228,8 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
     rows, readers = dx.sizes[0], _cdiv(dy.sizes[1], dx.sizes[1])
     if dy.order[0] == 0:  # dy is transposed, so a warp's lanes take neighbouring rows
         threads = _fit(_cdiv(readers, 16), 32)  # one for each 16 readers, which it loads 4 at once
-        height = _fit(rows, 128 // dy.alignment // threads)  # scalar loads need the tallest box
+        # Up to one row for each of 128 threads. Vector loads measured faster with fewer rows.
+        height = _fit(rows, 128 // dy.alignment // threads)
         sides = _grow((height, 1), 128 * 8 // threads, dx, dy)  # 8 sums a thread, so 32 loads
         return _Tile((*sides, threads), layers=min(readers, 4))
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
@@ -1384,7 +1385,7 @@ def _gemskit_unfold_backward_overlapping(
 
 
 def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
-    """A thread has 64 bytes in flight, or a vector for each tap, usually from up to 8 taps."""
+    """To hide latency, a thread loads about 64 bytes at once: up to 8 taps, in whole vectors."""
     _, _, pitch, inner = dx.sizes
     layers = _fit(taps, 8) if dy.small else _cdiv(taps, _cdiv(taps, 8))  # 9 taps are 5 and 4
     elements = 128 * max(64 // dy.itemsize // _fit(layers), dy.alignment)
