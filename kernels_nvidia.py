@@ -832,7 +832,7 @@ def _multiprocessors() -> int:
 
 
 def _bundle(views: Sequence[_View], run: int) -> tuple[int, int, int]:
-    """Sides that _grow to runs of `run` elements, in as few rows as can give them."""
+    """The sides of the smallest box with runs of `run` elements, in the fewest rows that do."""
     run *= views[1].itemsize
     outer, _, inner = _grow((1, _fit(views[0].sizes[1]), 1), 1, *views, run=run)
     return outer, _grow((outer, 1, inner), 1, *views, run=run)[1], inner
@@ -842,6 +842,9 @@ def _split_tile(views: Sequence[_View], words: int, peel: bool) -> tuple[_Tile, 
     """The tile, and how many of them make a part. A part posts `words` for each of its rows.
 
     `part_bytes` is the input that a part aims for: 1 asks for the most parts, 2^62 for the fewest.
+
+    bfloat16 rows of 128,256, dense                   sides (1, 1024, 1), 8 layers, 1 tile a part
+    float32 rows of 8,192, 4,096 of them side by side       (1, 32, 32), 8 layers, 2 tiles a part
     """
     result, *inputs = views
     length, itemsize, multiprocessors = result.sizes[1], inputs[0].itemsize, _multiprocessors()
@@ -866,7 +869,7 @@ def _split_tile(views: Sequence[_View], words: int, peel: bool) -> tuple[_Tile, 
     parts = min(max(parts, multiprocessors // bundles), most_parts)
 
     # A thread takes 128 bytes of input, in at most 32 loads. With several rows it takes at most 32
-    # elements, to leave registers for their totals.
+    # elements, to leave registers for their totals. `span` is the tile's length along each row.
     vector = 16 // itemsize if peel else max([view.alignment for view in views])
     per_thread = min(128 // itemsize, 32 * vector) // len(inputs)
     span = 32 * warps * (per_thread if rows == 1 else min(per_thread, 32)) // rows
