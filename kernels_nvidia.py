@@ -1188,7 +1188,7 @@ def _gemskit_upsample_nearest1d_backward(
 ):  # fmt: skip
     """dx[row, i] = sum(dy[row, first(i) : first(i + 1)]). One program writes a box of dx.
 
-    SIDES are (rows, inputs, readers): the last is the threads that share one input's readers.
+    SIDES are (rows, inputs, threads). Those threads share an input's readers, LAYERS at a time.
     """
     SUM: tl.constexpr = _sum_type(dx_ptr.dtype)
     rows, inputs = sizes
@@ -1230,7 +1230,7 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
     """
     rows, readers = dx.sizes[0], _cdiv(dy.sizes[1], dx.sizes[1])
     if dy.order[0] == 0:  # dy is transposed, so a warp's lanes take neighbouring rows
-        threads = _fit(_cdiv(readers, 16), 32)  # one for each 16 readers, which it loads 4 at once
+        threads = _fit(_cdiv(readers, 16), 32)  # each takes about 16 readers, 4 at a time
         # Up to one row for each of 128 threads. Vector loads measured faster with fewer rows.
         height = _fit(rows, 128 // dy.alignment // threads)
         sides = _grow((height, 1), 128 * 8 // threads, dx, dy)  # 8 sums a thread, so 32 loads
@@ -1238,10 +1238,10 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
     threads = _fit(_cdiv(readers * dy.itemsize, 12), 32)
     loads = _cdiv(readers, threads)  # that a thread makes for each of its inputs
-    inputs = 16 // _fit(_cdiv(loads, 2), 4)  # of a thread: 16, 8 or 4, for about 32 loads in all
+    per_thread = 16 // _fit(_cdiv(loads, 2), 4)  # 16, 8 or 4 inputs, for about 32 loads a thread
     # Layers save the loop, but measured faster only for up to 3 loads, and with threads > 1.
     layers = loads if loads <= 3 and threads > 1 else 1
-    sides = _grow((_fit(rows, 4), 1), 64 * inputs // threads, dx)  # for 2 warps, or 64 threads
+    sides = _grow((_fit(rows, 4), 1), 64 * per_thread // threads, dx)  # for 2 warps, or 64 threads
     return _Tile((*sides, threads), layers, warps=2)
 
 
@@ -1271,7 +1271,7 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launc
         _gemskit_upsample_nearest1d_backward, _programs(dx_view.sizes, tile.sides), tile,
         reach=max(reach, last_o, inputs + 2**bits * ratio),
         sizes=_sizes(dx_view, dy_view), outputs=outputs, ratio=ratio, BITS=bits,
-        # The tile's third side, the readers, is no group of the views. It only takes lanes.
+        # The tile's third side, the threads, is no group of the views. It only takes lanes.
         dx_layout=dx_view._replace(order=(1, 0, 2)).layout,
         dy_layout=dy_view._replace(order=(2, *dy_view.order)).layout,
     )  # fmt: skip
