@@ -2,26 +2,38 @@
 """gemskit's Triton kernels for NVIDIA GPUs.
 
 Every op here is bound by memory traffic, so each kernel reads its inputs where they lie, whatever
-their strides, and writes each result once. Nothing is autotuned. A rule chooses each tile: its
-comments give the trade-off, and its numbers come from timings on an H100.
+their strides, and writes each result once. A kernel sees a tensor as a few groups of dims, most
+often (outer, axis, inner), and one program takes a box of their indices. This would be y = 2 * x:
 
-After a shared top comes one section for each op: its kernels, the rule for their tile, and a
-planner named as the op. A section needs only the top. Delete one, and aten serves that op.
+    @triton.jit
+    def double(y_ptr, x_ptr, sizes, y_layout, x_layout, SIDES: tl.constexpr):
+        at, mask = _box(tl.program_id(0), sizes, SIDES)  # take a box: its indices in each group
+        x = _load(x_ptr, x_layout, at, mask)             # load: the layout knows the strides
+        y = 2 * x                                        # compute
+        _store(y_ptr, y_layout, at, mask, y)             # store
+
+x is an op's input, y its result, and dx and dy their gradients. `sizes` are the result's (in addmv,
+mat's), and a tl.tensor parameter is a scalar. Parameters in capitals are compiled in, as is any
+that a planner gives as a tl.constexpr, such as _ONE.
+
+First comes what a kernel's body needs. Then each op has a section, with its kernels, the rule for
+their tile, and a planner named as the op. Delete a section, and aten serves what it did. Last comes
+what the planners share: views, tiles and launching. Nothing is autotuned: a rule's comments give
+its trade-off, and its numbers come from timings on an H100.
 
 gemskit.py calls a planner once for each combination of device, shapes, strides, dtypes and options.
 The arguments are valid, no tensor is empty, no step is over its axis's length plus one, and a ratio
 lies between 0.5 / outputs and 2 * inputs. The planner returns `launch(out, *inputs)`, which fills
-the contiguous `out`.
-
-In kernels, x is an op's input, y its result, and dx and dy their gradients. `sizes` are the
-result's (in addmv, mat's), and a tl.tensor parameter is a scalar. Parameters in capitals are
-compiled in, as is any that a planner gives as a tl.constexpr, such as _ONE.
+the contiguous `out`, or None to leave the call to aten.
 """
+
+from __future__ import annotations
 
 import functools
 import itertools
 import math
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,353 +50,32 @@ DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 # These reach only the kernels that move values.
 DTYPES |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
-_Launcher = Callable[..., object]
+# ---- Boxes: how a kernel finds its elements ------------------------------------------------------
+#
+# A box has a power of two for its side in each group. A kernel that sums may load several layers of
+# that box at once, one after another along the summed direction. A thread holds the same places in
+# every layer, so it sums across layers for free, where summing across threads takes shuffles.
+# Arrays in kernels are (layer, *SIDES):
+#
+#     SIDES (2, 4), LAYERS 3      row 0    0 1 2 3 | 4 5 6 7 | 8 9 10 11
+#                                 row 1    0 1 2 3 | 4 5 6 7 | 8 9 10 11
+#
+# SIDES, LAYERS and the number of warps make a tile. INDEX is int32, unless offsets need int64.
 
-# ---- Views: where a tensor's elements lie --------------------------------------------------------
-#
-# A view cuts a tensor's dims into a few groups, and a kernel indexes each group with one number.
-# Most ops see (outer, axis, inner): the dims before `dim`, that dim, and the dims after it. A
-# group's walk lists its dims as (size, stride), innermost first, merged where they can be.
-#
-#     x = torch.empty(4, 6, 8, 16)[:, :5], dim = 2
-#     sizes   (20, 8, 16)
-#     walks   ((5, 128), (4, 768)),  ((8, 16),),  ((16, 1),)
-#     so element (o, a, i) lies at  o % 5 * 128 + o // 5 * 768  +  a * 16  +  i
-#
-# The group with the smallest stride, here the last, is the nearest: it runs along memory.
-#
-# A thread can move up to 16 bytes of neighbours as one vector, but only if the compiler knows that
-# every vector is aligned and whole. A view's alignment is the most elements, 1, 2, 4 or 8, for
-# which that holds: it divides the size of the dim whose stride is 1, and every other stride. A
-# small view's alignment is always 1, so that its shapes share their compiles.
-
-_SMALL = 2**23  # bytes up to which launching costs more than running, so kernels are kept generic
-
-_Walk = tuple[tuple[int, int], ...]
 _ZERO, _ONE = tl.constexpr(0), tl.constexpr(1)
-_MULTIPLES = {1: int} | {n: type("_Multiple", (int,), {"factor": n}) for n in (2, 4, 8)}
-
-
-def _aligned(number: int, alignment: int) -> int:
-    """The same number, with a note for the compiler of the factor that it shares with `alignment`.
-
-    Each note multiplies the compiles, so only numbers that decide an access's width get one.
-    """
-    return _MULTIPLES[math.gcd(number, alignment)](number)
+_KEEP, _DROP = tl.constexpr("evict_last"), tl.constexpr("evict_first")
 
 
 class _Layout(NamedTuple):
-    """What a kernel gets of a view."""
-
-    walks: tuple  # flat, and without the last size: the example's first is (128, 5, 768)
-    to_lanes: tuple  # a permutation of a tile's dims, and its inverse: see _lane_order
-    from_lanes: tuple
-
-
-class _View(NamedTuple):
-    sizes: tuple[int, ...]  # of the groups
-    walks: tuple[_Walk, ...]
-    order: tuple[int, ...]  # the groups, nearest first
-    alignment: int
-    reach: int  # no index or offset is larger
-    itemsize: int
-
-    @property
-    def small(self) -> bool:
-        return self.reach * self.itemsize <= _SMALL
-
-    @property
-    def layout(self) -> _Layout:
-        walks = []
-        for walk in self.walks:
-            numbers: list[int] = []
-            for size, stride in walk:
-                if stride == 1:
-                    numbers += _ONE, _aligned(size, self.alignment)
-                else:
-                    numbers += _aligned(stride, self.alignment), size
-            walks.append(tuple(numbers[:-1]) or (_ZERO,))
-        return _Layout(tuple(walks), *_lane_order(self.order))
-
-
-def _walk(dims: Sequence[tuple[int, int]]) -> _Walk:
-    walk: list[tuple[int, int]] = []
-    for size, stride in reversed(dims):
-        if walk and stride == math.prod(walk[-1]):  # it goes on where the last dim ends
-            walk[-1] = walk[-1][0] * size, walk[-1][1]
-        elif size > 1:
-            walk.append((size, stride))
-    return tuple(walk)
-
-
-def _view_of(walks: Sequence[_Walk], itemsize: int) -> _View:
-    sizes, nearest, last = [], [], 0
-    for walk in walks:
-        elements = 1
-        for size, stride in walk:
-            elements *= size
-            last += (size - 1) * stride
-        sizes.append(elements)
-        nearest.append(walk[0][1] if walk and walk[0][1] else math.inf)  # an expanded dim is last
-    order = tuple(sorted(range(len(walks) - 1, -1, -1), key=nearest.__getitem__))
-    reach, alignment = max(last, math.prod(sizes)), 1
-    if reach * itemsize > _SMALL and nearest[order[0]] == 1:
-        numbers = [size if stride == 1 else stride for walk in walks for size, stride in walk]
-        alignment = math.gcd(8, 16 // itemsize, *numbers)
-    return _View(tuple(sizes), tuple(walks), order, alignment, reach, itemsize)
-
-
-def _view(tensor: Tensor, *cuts: int) -> _View:
-    """A new group begins at each of the dims in `cuts`."""
-    dims = list(zip(tensor.shape, tensor.stride(), strict=True))
-    bounds = itertools.pairwise((0, *cuts, len(dims)))
-    return _view_of([_walk(dims[first:stop]) for first, stop in bounds], tensor.itemsize)
-
-
-def _strided(sizes: Sequence[int], strides: Sequence[int], itemsize: int) -> _View:
-    """A view with one dim in each group."""
-    dims = zip(sizes, strides, strict=True)
-    return _view_of([((size, stride),) if size > 1 else () for size, stride in dims], itemsize)
-
-
-def _dense(sizes: Sequence[int], itemsize: int) -> _View:
-    """The view of a contiguous tensor, as every result is."""
-    return _strided(sizes, [math.prod(sizes[group + 1 :]) for group in range(len(sizes))], itemsize)
-
-
-def _transposed(*views: _View) -> bool:
-    """Whether they disagree on which group is the nearest."""
-    return len({view.order[0] for view in views}) > 1
-
-
-def _alignment(group: int, *views: _View) -> int:
-    """The widest vector that runs along this group in any of the views."""
-    return max([view.alignment if view.order[0] == group else 1 for view in views])
-
-
-def _sizes(result: _View, *sources: _View) -> tuple:
-    """The result's sizes for a kernel's masks. A size of 1 is compiled in, to save a division."""
-    sizes = list(result.sizes)
-    for view in (result, *sources):
-        if view.alignment > 1:
-            group = view.order[0]
-            sizes[group] = _aligned(sizes[group], _alignment(group, result, *sources))
-    return sizes[0], *[_ONE if size == 1 else size for size in sizes[1:]]
-
-
-# ---- Tiles: what one program takes ---------------------------------------------------------------
-
-
-class _Tile(NamedTuple):
-    """A program takes a box of indices, with a power of two for its side in each group.
-
-    A kernel that sums may load several layers of that box at once, one after another along the
-    summed direction. A thread holds the same places in every layer, so it sums across layers for
-    free, where summing across threads takes shuffles. Arrays in kernels are (layer, *sides):
-
-        sides (2, 4), layers 3      row 0    0 1 2 3 | 4 5 6 7 | 8 9 10 11
-                                    row 1    0 1 2 3 | 4 5 6 7 | 8 9 10 11
-    """
-
-    sides: tuple[int, ...]
-    layers: int = 1
-    warps: int = 4
-
-
-def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on the host
-    return -(-size // block)
-
-
-def _fit(size: int, limit: int = 2**62) -> int:
-    """The smallest power of two that holds `size`, or `limit` if that is smaller. Never 0."""
-    power = 1 << (size - 1).bit_length() if size > 1 else 1
-    return power if power <= limit else limit or 1
-
-
-def _side(size: int, min_side: int) -> int:
-    """The longest side, down to `min_side`, whose boxes overhang `size` by at most a fifth."""
-    side = _fit(size)
-    while side > min_side and _cdiv(size, side) * side > 1.2 * size:
-        side //= 2
-    return side
-
-
-def _grow(
-    start: tuple[int, ...], elements: int, *views: _View, run: int = 0, min_side: int = 128
-) -> tuple[int, ...]:
-    """Sides, at least `start`, for a box of at least `elements`. The first view is the result's.
-
-    A run is the consecutive bytes of a view that a box touches, and memory is quick in long runs.
-    So this keeps doubling the side that lengthens the shortest run, until that has `run` bytes too.
-    Once an input's run has 64 bytes it yields to the result's, which gains more from length. For
-    4,096 half values of a (4001, 4001) result and its transposed input:
-
-        (1, 1), (2, 1), (2, 2) ... (32, 32)     both have runs of 64 bytes
-        (32, 64), (32, 128)                     so only the result's still grows
-
-    A side stops once it covers its group, or in a large view sooner, to overhang less. But the
-    nearest group's is not cut below `min_side`, since a short run costs more than a masked end.
-    """
-    result, small = views[0], views[0].small
-    limits: list[tuple] = []
-    for view in views:
-        longest: list[int] = []
-        for group in view.order:
-            walk = view.walks[group]
-            size = walk[0][0] if len(walk) > 1 else result.sizes[group]  # a run ends with its dim
-            longest.append(_fit(size) if small else _side(size, 1 if longest else min_side))
-        enough = 64 if limits else math.inf
-        limits.append((view.itemsize, enough, view.order, tuple(longest)))
-    return _doubled(start, elements, run, tuple(limits))
-
-
-@functools.cache
-def _doubled(start: tuple[int, ...], elements: int, run: int, limits: tuple) -> tuple[int, ...]:
-    """_grow's loop, which many shapes share. With no run left to lengthen, it doubles group 0."""
-    sides = list(start)
-    while True:
-        candidates = []
-        for run_bytes, enough, order, longest in limits:
-            for group, limit in zip(order, longest, strict=True):
-                run_bytes *= sides[group]
-                if sides[group] < limit:
-                    candidates.append((run_bytes >= enough, run_bytes, group))
-                    break
-        _, shortest, group = min(candidates, default=(True, run, 0))
-        if math.prod(sides) >= elements and shortest >= run:
-            return tuple(sides)
-        sides[group] *= 2
-
-
-def _copy_tile(result: _View, source: _View) -> _Tile:
-    """For a kernel that only moves values."""
-    start = (1,) * len(result.sizes)
-    if _transposed(result, source):
-        # Long runs both ways need a large box. Vectors of 2-byte values can afford a larger one.
-        if result.itemsize == 2 and min(result.alignment, source.alignment) >= 4:
-            return _Tile(_grow(start, 16384, result, source), warps=8)
-        return _Tile(_grow(start, 4096, result, source))
-    in_flight = 4096 if result.alignment > 2 else 2048  # bytes, enough to hide memory's latency
-    sides = _grow(start, in_flight // result.itemsize, result)
-    # 2-byte values get half the warps, so that each thread has more loads in flight.
-    return _Tile(sides, warps=2 if result.itemsize == 2 else 4)
-
-
-def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
-    return math.prod(map(_cdiv, sizes, sides))
-
-
-# ---- Launching -----------------------------------------------------------------------------------
-
-_INT32_REACH = 2**31 - 2**24  # the rest of int32's range is for a tile's overhang
-_RAW_LAUNCH = _VERSION in [(3, 6), (3, 8), (3, 9)]  # a private interface, so only where it has run
-
-_compiled: dict[tuple, Any] = {}
-_compiling = threading.Lock()  # Triton loads a kernel at its first use, which two threads may race
-
-
-def _bind(kernel: Any, programs: int, tile: _Tile, reach: float, **arguments: Any) -> _Launcher:
-    """A launcher that takes the kernel's tensors, with all its other arguments bound by name.
-
-    It supplies SIDES and LAYERS from the tile, and INDEX, the integer type that holds `reach`.
-    """
-    index = tl.int32 if reach < _INT32_REACH else tl.int64
-    arguments |= {"SIDES": tile.sides, "LAYERS": tile.layers, "INDEX": index}
-    arguments = {name: arguments[name] for name in kernel.arg_names if name in arguments}
-    if not isinstance(kernel, triton.JITFunction):  # Triton's interpreter
-        return functools.partial(kernel[(programs,)], **arguments)
-
-    values = tuple([_constant(x) if name.isupper() else x for name, x in arguments.items()])
-    starts: dict[Any, _Launcher] = {}  # one for each way in which the pointers have been aligned
-
-    def launch(*tensors: Tensor) -> None:
-        pointers = tuple(map(Tensor.data_ptr, tensors))
-        aligned = math.gcd(16, *pointers) == 16 or tuple([at % 16 == 0 for at in pointers])
-        if aligned not in starts:
-            device, dtypes = tensors[0].get_device(), tuple([x.dtype for x in tensors])
-            key = kernel.fn, tile.warps, device, dtypes, aligned, _form(values)
-            with _compiling:
-                if key not in _compiled:
-                    _compiled[key] = _compile(kernel, (*tensors, *values), index, tile.warps)
-                starts[aligned] = _starter(_compiled[key], programs, device)
-        starts[aligned](pointers + values)
-
-    return launch
-
-
-@functools.cache
-def _constant(value: Any) -> Any:
-    return tuple(map(tl.constexpr, value)) if isinstance(value, tuple) else tl.constexpr(value)
-
-
-def _form(arguments: tuple) -> tuple:
-    """What the compiler learns of each argument: a constant's value, and a number's type."""
-    return tuple(
-        [
-            x.value if type(x) is tl.constexpr else _form(x) if isinstance(x, tuple) else type(x)
-            for x in arguments
-        ]
-    )
-
-
-def _compile(kernel: Any, args: tuple, index: tl.dtype, warps: int) -> Any:
-    """Triton's own launch would compile anew whenever an integer became a multiple of 16, and
-    would never hear of smaller factors. This tells it just what _aligned has noted."""
-    constants, notes = {}, {}
-
-    def type_of(path: tuple[int, ...], arg: Any) -> Any:
-        if isinstance(arg, tuple):
-            types = [type_of((*path, place), item) for place, item in enumerate(arg)]
-            return _Layout(*types) if isinstance(arg, _Layout) else tuple(types)
-        if isinstance(arg, tl.constexpr):
-            constants[path] = arg.value
-            return "constexpr"
-        if isinstance(arg, Tensor):
-            notes[path] = [["tt.divisibility", 16]] if arg.data_ptr() % 16 == 0 else []
-            return triton.runtime.jit.mangle_type(arg)
-        if hasattr(arg, "factor"):
-            notes[path] = [["tt.divisibility", arg.factor]]
-        return "fp64" if isinstance(arg, float) else f"i{index.int_bitwidth}"
-
-    signature = dict(zip(kernel.arg_names, type_of((), args), strict=True))
-    source = triton.compiler.ASTSource(kernel, signature, constants, notes)
-    return triton.compile(source, options={"num_warps": warps, "enable_fp_fusion": True})
-
-
-def _starter(compiled: Any, programs: int, device: int) -> _Launcher:
-    """A function that starts a compiled kernel on the current stream, given a tuple of arguments.
-
-    Calling Triton's C launcher directly saves a third of a small call's time.
-    """
-    if not _RAW_LAUNCH or compiled.metadata.profile_scratch_size:  # a profiler needs its hooks
-        public = compiled[programs, 1, 1]
-        return lambda args: public(*args)
-    run, stream = compiled.run, torch._C._cuda_getCurrentRawStream
-    head = compiled.function, False, False  # neither a cooperative nor a dependent launch
-    scratch, metadata = (None, None), (compiled.packed_metadata, None, None, None)
-    if _VERSION == (3, 6):
-        fixed: tuple = (*head, *scratch, *metadata)
-        return lambda args: run.launch(programs, 1, 1, stream(device), *fixed, *args)
-    fixed = *head, *metadata, *scratch, run.arg_annotations, run.kernel_signature
-    return lambda args: run.launch(programs, 1, 1, stream(device), *fixed, args)
-
-
-# ---- Indexing, loading and storing ---------------------------------------------------------------
-
-_NORMAL, _KEEP, _DROP = tl.constexpr(""), tl.constexpr("evict_last"), tl.constexpr("evict_first")
-
-
-@functools.cache
-def _lane_order(order: tuple[int, ...]) -> tuple[tuple, tuple]:
-    """Triton spreads a warp's lanes over an array's dims from the last (3.6: from the first).
-    Permuting the dims around an access is free, and makes lanes follow memory, with layers last."""
-    dims = (*[group + 1 for group in order], 0)
-    dims = dims if _VERSION == (3, 6) else dims[::-1]
-    return _constant(dims), _constant(tuple(map(dims.index, range(len(dims)))))
+    """Where a tensor's elements lie. The section on views has an example."""
+
+    strides: tuple  # for each group its dims' (stride, size, stride ... stride), from the last
+    to_lanes: tuple  # a permutation of an array's dims that makes a warp's lanes follow memory,
+    from_lanes: tuple  # and its inverse
 
 
 @triton.constexpr_function
-def _dims_besides(dim: int, rank: int) -> tuple[int, ...]:
+def _dims_besides(dim: int, rank: int) -> tuple:
     return tuple(other for other in range(rank) if other != dim)
 
 
@@ -407,18 +98,6 @@ def _divmod(index: tl.tensor, size: tl.tensor):
 
 
 @triton.jit
-def _within(index: tl.tensor, size: tl.tensor):
-    """0 <= index < size, in one comparison."""
-    return _unsigned(index, index) < _unsigned(size, index)
-
-
-@triton.jit
-def _down_to_8(number: tl.tensor):
-    """The multiple of 8 at or below it, in a form that tells the compiler so."""
-    return number >> 3 << 3
-
-
-@triton.jit
 def _box(number: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
     """A box's indices in each group, and the mask of those inside. Boxes count in memory order."""
     at, mask = (), True  # type: tuple, Any
@@ -435,11 +114,11 @@ def _box(number: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
 def _pointers(ptr, layout: _Layout, at: tl.tuple):
     """To the elements `at` one index for each of a view's first groups."""
     for group in tl.static_range(len(at)):
-        walk, index = layout.walks[group], at[group]
-        for place in tl.static_range(0, len(walk) - 1, 2):  # a stride, then its size
-            ptr += index % walk[place + 1] * walk[place]
-            index //= walk[place + 1]
-        ptr += index * walk[len(walk) - 1]
+        strides, index = layout.strides[group], at[group]
+        for place in tl.static_range(0, len(strides) - 1, 2):  # a stride, then its size
+            ptr += index % strides[place + 1] * strides[place]
+            index //= strides[place + 1]
+        ptr += index * strides[len(strides) - 1]
     return ptr
 
 
@@ -457,36 +136,19 @@ def _convert(values: tl.tensor, TO: tl.constexpr):
 
 
 @triton.jit
-def _load(
-    ptr, layout: _Layout, at: tl.tuple, mask: tl.tensor, OTHER: tl.constexpr = 0,
-    CACHE: tl.constexpr = _NORMAL,
-):  # fmt: skip
+def _load(ptr, layout: _Layout, at: tl.tuple, mask: tl.tensor, OTHER=0, CACHE=None):
+    """A masked load, with a warp's lanes in memory order."""
+    # OTHER and CACHE have no annotation, which beside a default Triton mishandles before 3.9.
     pointers, mask = _pointers(ptr, layout, at), mask.permute(layout.to_lanes)
     values = tl.load(pointers.permute(layout.to_lanes), mask, OTHER, eviction_policy=CACHE)
     return values.permute(layout.from_lanes)
 
 
 @triton.jit
-def _store(
-    ptr, layout: _Layout, at: tl.tuple, mask: tl.tensor, values: tl.tensor,
-    CACHE: tl.constexpr = _NORMAL,
-):  # fmt: skip
+def _store(ptr, layout: _Layout, at: tl.tuple, mask: tl.tensor, values: tl.tensor, CACHE=None):
     pointers, mask = _pointers(ptr, layout, at), mask.permute(layout.to_lanes)
     values = _convert(values, ptr.dtype.element_ty).permute(layout.to_lanes)
     tl.store(pointers.permute(layout.to_lanes), values, mask, eviction_policy=CACHE)
-
-
-@triton.jit
-def _gemskit_trial(x_ptr):
-    """x += 1"""
-    tl.store(x_ptr, tl.load(x_ptr, eviction_policy=_DROP) + 1)
-
-
-def trial(x: Tensor) -> None:
-    """Raises if this file cannot run on x's device."""
-    if x.is_cuda and (card := torch.cuda.get_device_capability(x.device)) < (7, 0):
-        raise RuntimeError(f"this GPU is sm_{card[0]}{card[1]}, and they need sm_70 or later")
-    _bind(_gemskit_trial, 1, _Tile(()), 1)(x)
 
 
 # ---- softmax -------------------------------------------------------------------------------------
@@ -498,40 +160,40 @@ def trial(x: Tensor) -> None:
 #     softmax     exp(x - top) / total       sum(exp(x - top))      y * (dy - total)    sum(dy * y)
 #     LOG         (x - top) - log(total)     the same               dy - exp(y) * total sum(dy)
 #
-# where top = max(x). The rows that lie side by side in one box are a bundle. A bundle that fits in
-# one program's registers is resident. Any other is split.
+# where top = max(x). The rows in one box are a bundle. A bundle that fits in one program's
+# registers is resident. Any other is split, which is the next section.
 
 _RESIDENT = 16384  # float32 values: dy and y both fit in registers, and a transpose in 64 KB
-_LOG2_E = tl.constexpr(math.log2(math.e))
+_LOG2_E, _INF = tl.constexpr(math.log2(math.e)), tl.constexpr(math.inf)
 
 
 @triton.jit
-def _row_max(values: tl.tensor):
-    return tl.max(tl.max(values, 0, keep_dims=True), 2, keep_dims=True)
+def _gemskit_softmax_resident(
+    y_ptr, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout, LOG: tl.constexpr,
+    EXACT: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """y = exp(x - top) / total, or its LOG. One program holds a bundle of whole rows."""
+    at, mask = _whole_rows(sizes, SIDES, LAYERS, INDEX)
+    x = _convert(_load(x_ptr, x_layout, at, mask, -_INF), _sum_type(y_ptr.dtype, x_ptr.dtype))
+    top = _top(x, EXACT)
+    # The layers past LAYERS hold exp(-inf). Given plain zeros, the compiler drops their work.
+    total = _total(tl.where(_range(LAYERS, 0, 4) < LAYERS, _terms(x - top, y_ptr), 0.0), EXACT)
+    _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG))
 
 
 @triton.jit
-def _row_sum(values: tl.tensor):
-    return tl.sum(tl.sum(values, 0, keep_dims=True), 2, keep_dims=True)
-
-
-@triton.jit
-def _exp(values: tl.tensor, y_ptr):
-    """exp2 is quicker because it flushes to 0 below 1e-38, which a half result can afford."""
-    if y_ptr.dtype.element_ty.primitive_bitwidth == 16:
-        return tl.exp2(values * _LOG2_E)
-    else:
-        return tl.exp(values)
-
-
-@triton.jit
-def _y(x: tl.tensor, top: tl.tensor, total: tl.tensor, y_ptr, LOG: tl.constexpr):
-    return (x - top) - tl.log(total) if LOG else _exp(x - top, y_ptr) * (1 / total)
-
-
-@triton.jit
-def _dx(dy: tl.tensor, y: tl.tensor, total: tl.tensor, LOG: tl.constexpr):
-    return dy - tl.exp(y) * total if LOG else y * (dy - total)
+def _gemskit_softmax_backward_resident(
+    dx_ptr, dy_ptr, y_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
+    y_layout: _Layout,
+    LOG: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """dx = y * (dy - total), or LOG's formula. One program holds a bundle of whole rows."""
+    SUM: tl.constexpr = _sum_type(dx_ptr.dtype, y_ptr.dtype)
+    at, mask = _whole_rows(sizes, SIDES, LAYERS, INDEX)
+    dy = _convert(_load(dy_ptr, dy_layout, at, mask), SUM)
+    y = _convert(_load(y_ptr, y_layout, at, mask), SUM)
+    total = _row_sum(dy if LOG else dy * y)
+    _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG))
 
 
 @triton.jit
@@ -551,34 +213,154 @@ def _whole_rows(sizes: tl.tuple, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDE
 
 
 @triton.jit
-def _gemskit_softmax_resident(
-    y_ptr, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout,
-    LOG: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
-    """y = exp(x - top) / total, or its LOG. One program holds a bundle of whole rows."""
-    SUM: tl.constexpr = _sum_type(y_ptr.dtype, x_ptr.dtype)
-    at, mask = _whole_rows(sizes, SIDES, LAYERS, INDEX)
-    x = _convert(_load(x_ptr, x_layout, at, mask, -float("inf")), SUM)
-    top = _row_max(x)
-    total = _row_sum(tl.where(_range(LAYERS, 0, 4) < LAYERS, _exp(x - top, y_ptr), 0.0))
-    _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG))
+def _row_sum(values: tl.tensor):
+    return tl.sum(tl.sum(values, 0, keep_dims=True), 2, keep_dims=True)
 
 
 @triton.jit
-def _gemskit_softmax_backward_resident(
-    dx_ptr, dy_ptr, y_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
-    y_layout: _Layout,
-    LOG: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
-    """dx = y * (dy - total), or LOG's formula. One program holds a bundle of whole rows."""
-    SUM: tl.constexpr = _sum_type(dx_ptr.dtype, y_ptr.dtype)
-    at, mask = _whole_rows(sizes, SIDES, LAYERS, INDEX)
-    dy = _convert(_load(dy_ptr, dy_layout, at, mask), SUM)
-    y = _convert(_load(y_ptr, y_layout, at, mask), SUM)
-    total = _row_sum(dy if LOG else dy * y)
-    _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG))
+def _top(x: tl.tensor, EXACT: tl.constexpr):
+    """max(x) along each row. tl.max drops a NaN, and so would an EXACT total, so it becomes inf."""
+    if EXACT:
+        x = tl.where(x < _INF, x, _INF)
+    return tl.max(tl.max(x, 0, keep_dims=True), 2, keep_dims=True)
 
 
+@triton.jit
+def _terms(values: tl.tensor, y_ptr):
+    """256 * exp(values). exp2 is quicker than exp, but flushes to 0 below 2^-126. A half result can
+    afford that, since the factor lifts bfloat16's smallest value, 2^-133, above it."""
+    if y_ptr.dtype.element_ty.primitive_bitwidth == 16:
+        return tl.exp2(values * _LOG2_E + 8)
+    else:
+        return tl.exp(values) * 256
+
+
+@triton.jit
+def _total(terms: tl.tensor, EXACT: tl.constexpr):
+    """sum(terms) / 256 along each row, of up to 2^14 terms between 0 and 256.
+
+    A float sum's last bits depend on its order, and so on the tile, the batch and the padding. An
+    EXACT one rounds each term to a multiple of 2^-26 and adds integers, so a row has the same bits
+    wherever it stands. Converting to int64 is slow, so float adds do the rounding: the bits of a
+    float32 count steps of 2^-8 from 32768 (0x47000000), and of 2^-26 around 3/16 (0x3E400000).
+    """
+    if EXACT:
+        coarse = terms + 32768
+        fine = terms + (32768.1875 - coarse)  # 3/16, plus what `coarse` has rounded off
+        steps = _row_sum(coarse.to(tl.int32, bitcast=True) - 0x47000000).to(tl.int64) << 18
+        steps += _row_sum(fine.to(tl.int32, bitcast=True) - 0x3E400000)
+        return steps.to(tl.float32) * 2**-34
+    else:
+        return _row_sum(terms) * 2**-8
+
+
+@triton.jit
+def _y(x: tl.tensor, top: tl.tensor, total: tl.tensor, y_ptr, LOG: tl.constexpr):
+    total += top - top  # as in aten, the whole row is NaN unless its top is finite
+    return (x - top) - tl.log(total) if LOG else _terms(x - top, y_ptr) * (2**-8 / total)
+
+
+@triton.jit
+def _dx(dy: tl.tensor, y: tl.tensor, total: tl.tensor, LOG: tl.constexpr):
+    return dy - tl.exp(y) * total if LOG else y * (dy - total)
+
+
+def _thread_share(views: list[_View], length: int) -> tuple[int, int]:
+    """The elements that one thread holds, and the side of one layer, for rows padded to `length`.
+
+    Summing across threads takes shuffles. So a thread should hold much of each of its rows, in many
+    short layers. But memory wants long runs, which need few long layers.
+    """
+    result, itemsize = views[0], views[1].itemsize
+    vector = max([view.alignment for view in views])  # the elements in one load
+    if result.order[0] == 1 and not _transposed(*views):  # rows run along memory
+        elements = min(8 * vector, 32 // itemsize)  # 8 loads or 32 bytes hide memory's latency
+        # Up to 32 elements, if that keeps a row within one warp of 32 lanes.
+        elements = max(elements, min(length // 32, 32))
+        # With a vector from each layer, a thread has 16 bytes of one row.
+        layers = _cdiv(16, vector * itemsize)
+        # A layer is no longer than a vector for each of a row's threads, so that a thread's layers
+        # lie in one row. It has at least 4 elements, or a warp's loads would be scattered.
+        threads = max(length // elements, 32)
+        return elements, max(min(length // layers, threads * vector), 4)
+    # Rows lie side by side, and a thread takes `vector` of them: whole, within 16 to 64 registers.
+    elements = min(max(length * vector, 16), 64)
+    # A thread gets one element of a row from each layer. But layers would cut up the runs of a
+    # result whose rows do run along memory.
+    layers = 1 if result.order[0] == 1 else min(elements // vector, 16)
+    return elements, max(length // layers, _cdiv(16, _fit(result.sizes[2])))  # runs of 16 or more
+
+
+def _resident_tile(views: list[_View]) -> _Tile | None:
+    """None if no bundle fits in one program, even with runs of only 16 elements. In large tensors:
+
+    float16 rows of 161, dense                     sides (4, 32, 1), 6 layers, 4 warps
+    float32 rows of 19, 1,024 of them side by side     (1, 2, 256), 10 layers, 4 warps
+    """
+    result, itemsize = views[0], views[1].itemsize
+    length, padded = result.sizes[1], _fit(result.sizes[1])
+    per_thread, side = _thread_share(views, padded)
+
+    # The bundle has work for 4 warps and runs of a cache line, or the longest runs that fit.
+    capacity = _RESIDENT // 2 if 8 in (result.itemsize, itemsize) else _RESIDENT
+    run = 128  # bytes
+    while True:
+        outer, _, inner = _grow((1, padded, 1), min(128 * per_thread, capacity), *views, run=run)
+        if outer * padded * inner <= capacity:
+            break
+        if (run := run // 2) < 16 * itemsize:
+            return None
+
+    side = min(side, padded)
+    layers = _cdiv(padded if result.small else length, side)  # those of only padding are dropped
+    if layers > 4:
+        layers += -layers % (2 if layers <= 16 else 4)  # each count of layers is another compile
+    warps = _fit(outer * padded * inner // (32 * per_thread), 16)
+    return _Tile((outer, side, inner), layers, warps)
+
+
+def _plan_rows(kernel: Any, device: torch.device, options: dict, **named: _View) -> Callable | None:
+    """Plan either direction, from its resident kernel, any options for that kernel, and its views
+    by name, the result's first."""
+    for name, view in named.items():
+        if view.order[0] != 1 and view.alignment > 4:  # or each thread would reduce 8 rows
+            named[name] = view._replace(alignment=4)
+    views = list(named.values())
+    arguments: dict = options | {f"{name}_layout": view.layout for name, view in named.items()}
+    arguments |= {"reach": max([view.reach for view in views]), "sizes": _sizes(*views)}
+    # The forward has stable bits if the axis is x's nearest group and nothing lies behind it. That
+    # would slow other layouts, and float64 needs more than 34 binary places.
+    along_memory = views[1].order[0] == 1 and views[0].sizes[2] == 1
+    arguments["EXACT"] = along_memory and max(views[0].itemsize, views[1].itemsize) < 8
+    if tile := _resident_tile(views):
+        return _bind(kernel, _programs(views[0].sizes[::2], tile.sides[::2]), tile, **arguments)
+    return _plan_split(views, device, arguments) if "_plan_split" in globals() else None
+
+
+def softmax(x: Tensor, dim: int, dtype: torch.dtype, log: bool = False) -> Callable | None:
+    x_view = _view(x, dim, dim + 1)
+    y_view = _dense(x_view.sizes, dtype.itemsize)
+    return _plan_rows(_gemskit_softmax_resident, x.device, {"LOG": log}, y=y_view, x=x_view)
+
+
+def softmax_backward(
+    dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype, log: bool = False
+) -> Callable | None:
+    y_view = _view(y, dim, dim + 1)
+    return _plan_rows(
+        _gemskit_softmax_backward_resident, y.device, {"LOG": log},
+        dx=_dense(y_view.sizes, dtype.itemsize), dy=_view(dy, dim, dim + 1), y=y_view,
+    )  # fmt: skip
+
+
+log_softmax = functools.partial(softmax, log=True)
+log_softmax_backward = functools.partial(softmax_backward, log=True)
+
+# ---- long rows: softmax of a bundle that no one program can hold ---------------------------------
+#
+# This section needs the one above. Without it aten serves these rows: in the last dim, those of
+# over 16,384 elements, or 8,192 in float64.
+#
 # A split bundle is cut along its rows into `parts`, each of `tiles` tiles. One program scans its
 # part for the part's totals, posts them on the board, waits for the other parts', and writes its
 # part, which it finds in cache unless the bundle is huge. The board is scratch memory, (bundle,
@@ -590,148 +372,63 @@ def _gemskit_softmax_backward_resident(
 #     part 2    top 2.5   total 52.3     posted
 #
 # Dense rows that are not known to be aligned still get vectors, by PEEL. It cuts each row into an
-# aligned body and up to 14 edge elements. Each program adds those to its own copy of the row's
-# total, and only part 0 writes them. For rows of 19, indexed as one flat array:
+# aligned body and up to 14 elements on its edges, which part 0 writes. For rows of 19:
 #
 #     offset    16 17 18 | 19 20 21 22 23 | 24 ... 31 | 32 33 34 35 36 37 | 38
 #     row 1              |      edge      |   body    |       edge        |
+#
+# A row along memory is a bundle by itself. Forward, its bits depend on no other row, because on
+# one model of GPU its length alone decides how it is cut, and the pieces are merged exactly. That
+# is why the forward's scan does not peel: where a body starts depends on the rows before it.
 
 _CACHED = 2**20  # elements of a bundle, past which the parts in flight no longer fit in cache
 _PATIENCE = 64  # polls for each tile of a part: in all, several times as long as a program runs
 
 
 @triton.jit
-def _body(row: tl.tensor, length: tl.tensor):
-    """The offsets at which a peeled row's body starts and stops."""
-    return _down_to_8(row * length + 7), _down_to_8(row * length + length)
-
-
-@triton.jit
-def _edges(row: tl.tensor, length: tl.tensor):
-    """The offsets and the mask of a peeled row's elements before its body, then after it."""
-    start, stop = _body(row, length)
-    offset = row * length + tl.arange(0, 16)
-    offset = tl.where(offset < start, offset, offset - start + stop)
-    return offset, offset < row * length + length
-
-
-@triton.jit
-def _along(
-    bundle: tl.tensor, tile: tl.tensor, sizes: tl.tuple,
-    PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
-):  # fmt: skip
-    """The indices and the mask of a bundle's tile number `tile`, counted along its rows."""
-    a = (tile * LAYERS + _range(LAYERS, 0, 4)) * SIDES[1] + _range(SIDES[1], 2, 4)
-    if PEEL:
-        start, stop = _body(bundle, sizes[1])
-        return (0, start + a), start + a < stop
-    else:
-        o, i, mask = _rows(bundle, sizes, SIDES)
-        return (o, a, i), mask & (a < sizes[1])
-
-
-@triton.jit
-def _slots(board, part: tl.tensor, WORDS: tl.constexpr, SIDES: tl.constexpr):
-    o, word, i = _range(SIDES[0], 1, 4), _range(WORDS, 2, 4), _range(SIDES[2], 3, 4)
-    return board + ((part * SIDES[0] + o) * WORDS + word) * SIDES[2] + i
-
-
-@triton.jit
-def _post(board, part: tl.tensor, words: tl.tensor, SIDES: tl.constexpr):
-    """An atomic store, like _wait's volatile load, is a strong access to PTX, so they do not race.
-    Each word is its own flag, so nothing needs ordering."""
-    bits = words.to(board.dtype.element_ty, bitcast=True)
-    bits = tl.where(bits == -1, -2, bits)  # both are NaN
-    tl.atomic_xchg(_slots(board, part, words.shape[2], SIDES), bits, sem="relaxed")
-
-
-@triton.jit
-def _wait(
-    board, parts: tl.tensor, patience: tl.tensor,
-    PARTS: tl.constexpr, WORDS: tl.constexpr, SIDES: tl.constexpr,
-):  # fmt: skip
-    """Poll a bundle's board. Returns its words, a layer for each part, and the first late part, or
-    PARTS if none is late. PARTS is a power of two that holds `parts` and gives each thread a slot.
-
-    It cannot hang: on a crowded GPU a late part's program may be unable to start, so after
-    `patience` polls the caller gives up, and scans and posts that part itself, to the same bits.
-    """
-    tl.debug_barrier()  # or a thread could miss what its own program has posted, and scan it again
-    part = _range(PARTS, 0, 4)
-    slots = _slots(board, part, WORDS, SIDES)
-    bits = tl.load(slots, part < parts, 0, volatile=True)
-    late = tl.min(tl.where(bits == -1, part, PARTS))
-    while (late < PARTS) & (patience > 0):
-        bits = tl.load(slots, part < parts, 0, volatile=True)
-        late = tl.min(tl.where(bits == -1, part, PARTS))
-        patience -= 1
-    return bits, late
-
-
-@triton.jit
-def _exp_below(values: tl.tensor, top: tl.tensor):
-    """exp(values - top), but 0 and not NaN where both are -inf."""
-    return tl.exp2((values - tl.where(top == -float("inf"), 0.0, top)) * _LOG2_E)
-
-
-@triton.jit
-def _merge(tops: tl.tensor, totals: tl.tensor):
-    """A row's top and total, from those of its pieces."""
-    top = _row_max(tops)
-    return top, _row_sum(totals * _exp_below(tops, top))
-
-
-@triton.jit
-def _unpack(words: tl.tensor):
-    """The parts' tops and totals. Layers past the last part hold zeros."""
-    tops = tl.sum(tl.where(_range(2, 2, 4) == 0, words, 0.0), 2, keep_dims=True)
-    totals = tl.sum(tl.where(_range(2, 2, 4) == 1, words, 0.0), 2, keep_dims=True)
-    return tl.where(totals == 0, -float("inf"), tops), totals
-
-
-@triton.jit
 def _gemskit_softmax_split(
     y_ptr, board, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout,
     parts: tl.tensor, tiles: tl.tensor, patience: tl.tensor,
-    LOG: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr, SIDES: tl.constexpr,
-    LAYERS: tl.constexpr, INDEX: tl.constexpr,
+    LOG: tl.constexpr, EXACT: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr,
+    SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """y = exp(x - top) / total, or its LOG. One program takes one part of a bundle of rows."""
     SUM: tl.constexpr = _sum_type(y_ptr.dtype, x_ptr.dtype)
     bundle, mine = _divmod(tl.program_id(0).to(INDEX), parts)
-    board += bundle * parts * (2 * SIDES[0] * SIDES[2])
     if PEEL:
         edges, on_edge = _edges(bundle, sizes[1])
-        x_edges = _convert(tl.load(x_ptr + edges, on_edge, -float("inf")), SUM)
+        x_edges = _convert(tl.load(x_ptr + edges, on_edge), SUM)
 
+    is_top = _range(2, 2, 4) == 0  # of a part's two words
     bits = tl.zeros((PARTS, SIDES[0], 2, SIDES[2]), board.dtype.element_ty)
     part = mine.to(tl.int32)
     while part < PARTS:  # once, unless a part is late
-        # A top and a total for each place in the box, so that threads merge only after the loop.
-        tops = tl.full((1, SIDES[0], SIDES[1], SIDES[2]), -float("inf"), SUM)
+        # A top and a total for each place in the box, so that threads meet only after the loop.
+        tops = tl.full((1, SIDES[0], SIDES[1], SIDES[2]), -_INF, SUM)
         totals = tl.zeros_like(tops)
         for tile in range(part * tiles, part * tiles + tiles):
-            at, mask = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
-            x = _convert(_load(x_ptr, x_layout, at, mask, -float("inf"), _KEEP), SUM)
+            at, mask = _along(bundle, tile, sizes, False, SIDES, LAYERS)
+            x = _convert(_load(x_ptr, x_layout, at, mask, -_INF), SUM)
             old_tops, tops = tops, tl.maximum(tops, tl.max(x, 0, keep_dims=True))
-            totals *= _exp_below(old_tops, tops)
-            totals += tl.sum(_exp_below(x, tops), 0, keep_dims=True)
-        top, total = _merge(tops, totals)
-        _post(board, part, tl.where(_range(2, 2, 4) == 0, top, total), SIDES)
-        bits, part = _wait(board, parts, patience, PARTS, 2, SIDES)
+            added = tl.sum(_exp_below(x, tops), 0, keep_dims=True)
+            # Left to itself, the compiler might fuse this in one compile and not in another.
+            totals = tl.fma(totals, _exp_below(old_tops, tops), added)
+        words = tl.where(is_top, *_merge(tops, totals, sizes[1], EXACT))
+        bits, part = _exchange(board, bundle, part, words, parts, patience, PARTS)
 
-    top, total = _merge(*_unpack(bits.to(SUM, bitcast=True)))
-    if PEEL:
-        body_top = tl.max(top)  # as scalars, or Triton would lay out the edges like the body
-        top = tl.maximum(body_top, tl.max(x_edges))
-        total = tl.sum(total) * _exp_below(body_top, top) + tl.sum(_exp_below(x_edges, top))
-        if mine == 0:
-            y_edges = _convert(_y(x_edges, top, total, y_ptr, LOG), y_ptr.dtype.element_ty)
-            tl.store(y_ptr + edges, y_edges, on_edge)
+    words = bits.to(SUM, bitcast=True)  # layers past the last part hold zeros
+    tops = tl.sum(tl.where(is_top, words, 0.0), 2, keep_dims=True)
+    tops = tl.where(_range(PARTS, 0, 4) < parts, tops, -_INF)
+    totals = tl.sum(tl.where(is_top, 0.0, words), 2, keep_dims=True)
     for back in range(tiles):  # backwards: the last tile scanned is the likeliest to be in cache
         at, mask = _along(bundle, mine * tiles + tiles - 1 - back, sizes, PEEL, SIDES, LAYERS)
         x = _convert(_load(x_ptr, x_layout, at, mask, 0, _DROP), SUM)
+        top, total = _merge(tops, totals, sizes[1], EXACT)  # here, it overlaps a lone tile's load
         _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG), _DROP)
+        if PEEL and mine + back == 0:  # once, in part 0
+            # The row's top and total as scalars, or Triton would lay out the edges like the body.
+            y_edges = _y(x_edges, tl.max(top), tl.sum(total), y_ptr, LOG)
+            tl.store(y_ptr + edges, _convert(y_edges, y_ptr.dtype.element_ty), on_edge)
 
 
 @triton.jit
@@ -744,7 +441,6 @@ def _gemskit_softmax_backward_split(
     """dx = y * (dy - total), or LOG's formula. One program takes one part of a bundle of rows."""
     SUM: tl.constexpr = _sum_type(dx_ptr.dtype, y_ptr.dtype)
     bundle, mine = _divmod(tl.program_id(0).to(INDEX), parts)
-    board += bundle * parts * (SIDES[0] * SIDES[2])
     if PEEL:
         edges, on_edge = _edges(bundle, sizes[1])
         dy_edges = _convert(tl.load(dy_ptr + edges, on_edge, 0), SUM)
@@ -760,11 +456,10 @@ def _gemskit_softmax_backward_split(
             if not LOG:
                 terms *= _convert(_load(y_ptr, y_layout, at, mask, 0, _KEEP), SUM)
             totals += tl.sum(terms, 0, keep_dims=True)
-        _post(board, part, _row_sum(totals), SIDES)
-        bits, part = _wait(board, parts, patience, PARTS, 1, SIDES)
+        bits, part = _exchange(board, bundle, part, _row_sum(totals), parts, patience, PARTS)
 
     total = _row_sum(bits.to(SUM, bitcast=True))
-    if PEEL:
+    if PEEL:  # each program adds the edges to its own copy of the row's total, as a scalar
         total = tl.sum(total) + tl.sum(dy_edges if LOG else dy_edges * y_edges)
         if mine == 0:
             dx_edges = _convert(_dx(dy_edges, y_edges, total, LOG), dx_ptr.dtype.element_ty)
@@ -776,81 +471,119 @@ def _gemskit_softmax_backward_split(
         _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG), _DROP)
 
 
-def _thread_share(views: Sequence[_View], length: int) -> tuple[int, int]:
-    """The elements that one thread holds, and the side of one layer, for rows padded to `length`.
+@triton.jit
+def _along(
+    bundle: tl.tensor, tile: tl.tensor, sizes: tl.tuple,
+    PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
+):  # fmt: skip
+    """The indices and the mask of a bundle's tile number `tile`, counted along its rows."""
+    # Compared apart, a layer's start and a place in it need no register for each element.
+    first, place = (tile * LAYERS + _range(LAYERS, 0, 4)) * SIDES[1], _range(SIDES[1], 2, 4)
+    if PEEL:  # which indexes all the rows as one
+        start, stop = _body(bundle, sizes[1])
+        return (0, start + first + place), place < stop - start - first
+    else:
+        o, i, mask = _rows(bundle, sizes, SIDES)
+        return (o, first + place, i), mask & (place < sizes[1] - first)
 
-    Summing across threads takes shuffles. So a thread should hold much of each of its rows, in many
-    short layers. But memory wants long runs, which need few long layers.
+
+@triton.jit
+def _body(row: tl.tensor, length: tl.tensor):
+    """The offsets at which a peeled row's body starts and stops. The shifts tell the compiler that
+    they are multiples of 8."""
+    return (row * length + 7) >> 3 << 3, (row * length + length) >> 3 << 3
+
+
+@triton.jit
+def _edges(row: tl.tensor, length: tl.tensor):
+    """The offsets and the mask of a peeled row's elements before its body, then after it."""
+    start, stop = _body(row, length)
+    offset = row * length + tl.arange(0, 16)
+    offset = tl.where(offset < start, offset, offset - start + stop)
+    return offset, offset < row * length + length
+
+
+@triton.jit
+def _merge(tops: tl.tensor, totals: tl.tensor, length: tl.tensor, EXACT: tl.constexpr):
+    """A row's top and total, from those of its pieces. No total exceeds the row's `length`, so an
+    EXACT sum can count in int64, in units of length / 2^62."""
+    top = _top(tops + totals * 0, EXACT)  # a NaN in the row shows only in its piece's total
+    totals *= _exp_below(tops, top)
+    if EXACT:
+        units = 2.0**62 / length
+        return top, _row_sum((totals * units).to(tl.int64)).to(tl.float32) / units
+    else:
+        return top, _row_sum(totals)
+
+
+@triton.jit
+def _exp_below(values: tl.tensor, top: tl.tensor):
+    """exp(values - top), but 0 and not NaN where both are -inf."""
+    return tl.exp2((values - tl.where(top == -_INF, 0.0, top)) * _LOG2_E)
+
+
+@triton.jit
+def _exchange(
+    board, bundle: tl.tensor, part: tl.tensor, words: tl.tensor, parts: tl.tensor,
+    patience: tl.tensor, PARTS: tl.constexpr,
+):  # fmt: skip
+    """Post one part's words, then poll the bundle's board. Returns its bits, a layer for each part,
+    and the first late part, or PARTS if none is late. PARTS is a power of two that holds `parts`
+    and gives each thread a slot.
+
+    It cannot hang: on a crowded GPU a late part's program may be unable to start, so after
+    `patience` polls the caller gives up, and scans and posts that part itself, to the same bits.
     """
-    result, itemsize = views[0], views[1].itemsize
-    vector = max([view.alignment for view in views])
-    if result.order[0] == 1 and not _transposed(*views):  # rows run along memory
-        elements = min(8 * vector, 32 // itemsize)  # 8 loads or 32 bytes hide memory's latency
-        elements = max(elements, min(length // 32, 32))  # more, if that keeps a row in one warp
-        layers = _cdiv(16, vector * itemsize)  # with a vector in each, it has 16 bytes of a row
-        return elements, max(length // layers, 4)
-    # Rows lie side by side, and a thread takes `vector` of them: whole, if its registers allow.
-    elements = min(max(length * vector, 16), 64)
-    # It gets one element of a row from each layer. But layers would cut up the runs of a result
-    # whose rows do run along memory.
-    layers = 1 if result.order[0] == 1 else min(elements // vector, 16)
-    return elements, max(length // layers, _cdiv(16, _fit(result.sizes[2])))  # runs of 16 or more
+    o, word = _range(words.shape[1], 1, 4), _range(words.shape[2], 2, 4)
+    slots = board + bundle * parts * words.numel
+    slots += (o * words.shape[2] + word) * words.shape[3] + _range(words.shape[3], 3, 4)
+    posted = words.to(board.dtype.element_ty, bitcast=True)
+    posted = tl.where(posted == -1, -2, posted)  # both are NaN
+    # An atomic store and a volatile load are strong accesses to PTX, so they do not race. Each word
+    # is its own flag, so nothing needs ordering.
+    tl.atomic_xchg(slots + part * words.numel, posted, sem="relaxed")
+    tl.debug_barrier()  # or a thread could miss what its own program has posted, and scan it again
+    each = _range(PARTS, 0, 4)
+    slots += each * words.numel
+    bits = tl.load(slots, each < parts, 0, volatile=True)
+    late = tl.min(tl.where(bits == -1, each, PARTS))
+    while (late < PARTS) & (patience > 0):
+        bits = tl.load(slots, each < parts, 0, volatile=True)
+        late = tl.min(tl.where(bits == -1, each, PARTS))
+        patience -= 1
+    return bits, late
 
 
-def _resident_tile(views: Sequence[_View]) -> _Tile | None:
-    """None if no bundle fits in one program, even with runs of only 16 elements. In large tensors:
-
-    float16 rows of 161, dense                     sides (4, 32, 1), 6 layers, 4 warps
-    float32 rows of 19, 1,024 of them side by side     (1, 2, 256), 10 layers, 4 warps
-    """
-    result, itemsize = views[0], views[1].itemsize
-    length, padded = result.sizes[1], _fit(result.sizes[1])
-    per_thread, side = _thread_share(views, padded)
-
-    # The bundle has work for 4 warps and runs of a cache line, or the longest runs that fit.
-    capacity = _RESIDENT // 2 if 8 in (result.itemsize, itemsize) else _RESIDENT
-    run = 128
-    while True:
-        outer, _, inner = _grow((1, padded, 1), min(128 * per_thread, capacity), *views, run=run)
-        if outer * padded * inner <= capacity:
-            break
-        if (run := run // 2) < 16 * itemsize:
-            return None
-
-    side = min(side, padded)
-    layers = _cdiv(padded if result.small else length, side)  # those of only padding are dropped
-    if layers > 4:
-        layers += layers % 2  # each count of layers is another compile
-    warps = _fit(outer * padded * inner // (32 * per_thread), 16)
-    return _Tile((outer, side, inner), layers, warps)
-
-
-def _multiprocessors() -> int:
-    if not torch.cuda.is_available():
+def _multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
         return 132  # the interpreter plans as an H100 does
-    return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _bundle(views: Sequence[_View], run: int) -> tuple[int, int, int]:
-    """The sides of the smallest box with runs of `run` elements, in the fewest rows that do."""
-    run *= views[1].itemsize
+def _bundle(views: list[_View], elements: int) -> tuple[int, int, int]:
+    """The sides of the smallest box with runs of `elements`, in the fewest rows that do."""
+    run = elements * views[1].itemsize
     outer, _, inner = _grow((1, _fit(views[0].sizes[1]), 1), 1, *views, run=run)
     return outer, _grow((outer, 1, inner), 1, *views, run=run)[1], inner
 
 
-def _split_tile(views: Sequence[_View], words: int, peel: bool) -> tuple[_Tile, int]:
-    """The tile, and how many of them make a part. A part posts `words` for each of its rows.
+def _split_tile(views: list[_View], multiprocessors: int) -> tuple[_Tile, int]:
+    """The tile, and how many of them make a part.
 
     `part_bytes` is the input that a part aims for: 1 asks for the most parts, 2^62 for the fewest.
+    `run` counts elements.
 
     bfloat16 rows of 128,256, dense                   sides (1, 1024, 1), 8 layers, 1 tile a part
     float32 rows of 8,192, 4,096 of them side by side       (1, 32, 32), 8 layers, 2 tiles a part
     """
     result, *inputs = views
-    length, itemsize, multiprocessors = result.sizes[1], inputs[0].itemsize, _multiprocessors()
+    length, itemsize = result.sizes[1], inputs[0].itemsize
+    vector = max([view.alignment for view in views])
     rows = math.prod(_bundle(views, 32)[::2])
-    if rows == 1:  # its board is cheap, so parts are as short as can be, to stay in cache
-        run, warps, part_bytes = 32, 4 if itemsize == 2 else 8, 1
+    if rows == 1:
+        # Its board is cheap, so parts are as short as can be, to stay in cache. The tile is that of
+        # an aligned row, so that neither alignment nor widening moves the cuts.
+        run, warps, part_bytes, vector = 32, min(2 * itemsize, 8), 1, 16 // itemsize
     elif rows * length <= _CACHED:  # a board with slots for many rows needs more work to pay for it
         run, warps, part_bytes = 32, 8, 2**16
     else:  # it will be read twice anyway, so one wave of large programs streams it in long runs
@@ -860,17 +593,17 @@ def _split_tile(views: Sequence[_View], words: int, peel: bool) -> tuple[_Tile, 
     while True:
         outer, side, inner = _bundle(views, run)
         rows, bundles = outer * inner, _programs(result.sizes[::2], (outer, inner))
-        # Parts wait for each other, so all should run at once. A thread polls at most 16 slots.
-        most_parts = max(1, min(multiprocessors, 16 * 32 * warps // (words * rows)))
+        # Parts wait for each other, so all should run at once. A thread polls at most 16 slots,
+        # and a row has two for each part forward and one backward.
+        most_parts = max(1, min(multiprocessors, 8 * 32 * warps * len(inputs) // rows))
         if run == 4 or (rows <= 256 and bundles * most_parts > 0.75 * multiprocessors):
             break
         run //= 2
     parts = _cdiv(rows * length * itemsize * len(inputs), part_bytes)
     parts = min(max(parts, multiprocessors // bundles), most_parts)
 
-    # A thread takes 128 bytes of input, in at most 32 loads. With several rows it takes at most 32
-    # elements, to leave registers for their totals. `span` is the tile's length along each row.
-    vector = 16 // itemsize if peel else max([view.alignment for view in views])
+    # A thread takes 128 bytes of input, in at most 32 vectors. With several rows it takes at most
+    # 32 elements, to leave registers for their totals. `span` is the tile's length along each row.
     per_thread = min(128 // itemsize, 32 * vector) // len(inputs)
     span = 32 * warps * (per_thread if rows == 1 else min(per_thread, 32)) // rows
     # Along the rows, a box needs only a run, and a vector for each thread. The rest is layers.
@@ -878,65 +611,27 @@ def _split_tile(views: Sequence[_View], words: int, peel: bool) -> tuple[_Tile, 
     return _Tile((outer, side, inner), span // side, warps), _cdiv(length, span * parts)
 
 
-def _layouts(views: dict[str, _View]) -> dict[str, _Layout]:
-    return {f"{name}_layout": view.layout for name, view in views.items()}
-
-
-def _plan_split(kernel: Any, words: int, log: bool, named: dict[str, _View]) -> _Launcher:
-    views = result, *inputs = list(named.values())
+def _plan_split(views: list[_View], device: torch.device, arguments: dict) -> Callable:
+    result, *inputs = views
     outer, length, inner = result.sizes
+    kernel, words = (
+        (_gemskit_softmax_split, 2) if len(inputs) == 1 else (_gemskit_softmax_backward_split, 1)
+    )
     dense = all(view.walks == result.walks for view in inputs)
     peel = dense and inner == 1 and inputs[0].alignment * inputs[0].itemsize < 16
-    tile, tiles = _split_tile(views, words, peel)
+    tile, tiles = _split_tile(views, _multiprocessors(device))
     parts = _cdiv(length, tiles * tile.layers * tile.sides[1])
-    bundles, slots = _programs((outer, inner), tile.sides[::2]), words * math.prod(tile.sides[::2])
-    if peel:
-        named = {name: _dense((1, outer * length, 1), v.itemsize) for name, v in named.items()}
+    programs = parts * _programs((outer, inner), tile.sides[::2])
+    slots = words * math.prod(tile.sides[::2])  # for each program
     # No two of a program's threads may poll one slot, or they could disagree on which part is late.
     polled = max(_fit(parts), 32 * tile.warps // slots)
     launch = _bind(
-        kernel, bundles * parts, tile, max(view.reach for view in views),
-        sizes=_sizes(*views), **_layouts(named), parts=parts, tiles=tiles,
-        patience=_PATIENCE * tiles, LOG=log, PEEL=peel, PARTS=polled,
+        kernel, programs, tile, **arguments, parts=parts, tiles=_ONE if tiles == 1 else tiles,
+        patience=_PATIENCE * tiles, PEEL=peel, PARTS=polled,
     )  # fmt: skip
     word = torch.int64 if 8 in (result.itemsize, inputs[0].itemsize) else torch.int32
-    board = (bundles * parts * slots,)
-    return lambda out, *tensors: launch(out, out.new_full(board, -1, dtype=word), *tensors)
+    return lambda out, *xs: launch(out, out.new_full([programs * slots], -1, dtype=word), *xs)
 
-
-def _plan_rows(resident: Any, split: Any, words: int, log: bool, **named: _View) -> _Launcher:
-    """Plan either direction, from its two kernels and their views by name, the result's first."""
-    for name, view in named.items():
-        if view.order[0] != 1 and view.alignment > 4:  # or each thread would reduce 8 rows
-            named[name] = view._replace(alignment=4)
-    views = list(named.values())
-    if not (tile := _resident_tile(views)):
-        return _plan_split(split, words, log, named)
-    bundles = _programs(views[0].sizes[::2], tile.sides[::2])
-    reach = max([view.reach for view in views])
-    return _bind(resident, bundles, tile, reach, sizes=_sizes(*views), **_layouts(named), LOG=log)
-
-
-def softmax(x: Tensor, dim: int, dtype: torch.dtype, log: bool = False) -> _Launcher:
-    x_view = _view(x, dim, dim + 1)
-    return _plan_rows(
-        _gemskit_softmax_resident, _gemskit_softmax_split, words=2, log=log,
-        y=_dense(x_view.sizes, dtype.itemsize), x=x_view,
-    )  # fmt: skip
-
-
-def softmax_backward(
-    dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype, log: bool = False
-) -> _Launcher:
-    y_view = _view(y, dim, dim + 1)
-    return _plan_rows(
-        _gemskit_softmax_backward_resident, _gemskit_softmax_backward_split, words=1, log=log,
-        dx=_dense(y_view.sizes, dtype.itemsize), dy=_view(dy, dim, dim + 1), y=y_view,
-    )  # fmt: skip
-
-
-log_softmax = functools.partial(softmax, log=True)
-log_softmax_backward = functools.partial(softmax_backward, log=True)
 
 # ---- addmv ---------------------------------------------------------------------------------------
 #
@@ -954,31 +649,22 @@ log_softmax_backward = functools.partial(softmax_backward, log=True)
 
 
 @triton.jit
-def _dots(
-    row_ptr, vec_ptr, mat_layout: _Layout, vec_stride: tl.tensor, live: tl.tensor, cols: tl.tensor,
-    first: tl.tensor, tiles: tl.tensor, SIDES: tl.constexpr, LAYERS: tl.constexpr,
+def _gemskit_addmv(
+    y_ptr, bias_ptr, mat_ptr, vec_ptr, sizes: tl.tuple, bias_stride: tl.tensor,
+    mat_layout: _Layout, vec_stride: tl.tensor, parts: tl.tensor, tiles: tl.tensor,
+    beta: tl.tensor, alpha: tl.tensor, BIAS: tl.constexpr, PEEL: tl.constexpr, SIDES: tl.constexpr,
+    LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """sum(mat * vec) along each of the `live` rows, over `tiles` tiles, from number `first` on."""
+    """y[part] = beta * bias + alpha * (mat[:, part] @ vec[part]), and without BIAS no bias is read.
+
+    One program takes a block of rows, over one of the `parts` of `tiles` tiles of the columns.
+    There is one part, unless the rows are too few to fill the GPU. Then y is scratch memory, alpha
+    is 1 and BIAS is off, and the next kernel finishes the formula.
+    """
     SUM: tl.constexpr = _sum_type(vec_ptr.dtype)
-    dots = tl.zeros((1, SIDES[0], SIDES[1]), SUM)
-    for tile in range(first, first + tiles):
-        col = (tile * LAYERS + _range(LAYERS, 0, 2)) * SIDES[1] + _range(SIDES[1], 1, 2)
-        inside = col < cols
-        mat = _load(row_ptr, mat_layout, (0, col[:, None, :]), live & inside[:, None, :], 0, _DROP)
-        vec = tl.load(vec_ptr + col * vec_stride, inside, 0, eviction_policy=_KEEP)
-        dots += tl.sum(mat.to(SUM) * vec.to(SUM)[:, None, :], 0, keep_dims=True)
-    return tl.sum(dots, 2, keep_dims=True)
-
-
-@triton.jit
-def _block_dots(
-    mat_ptr, vec_ptr, mat_layout: _Layout, vec_stride: tl.tensor, block: tl.tensor,
-    sizes: tl.tuple, first: tl.tensor, tiles: tl.tensor,
-    PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
-):  # fmt: skip
-    """A block's rows and their _dots. A peeled row's head and tail count with its first tile."""
+    block, part = _divmod(tl.program_id(0).to(INDEX), parts)
     rows, cols = sizes
-    stride = mat_layout.walks[0][0]
+    stride = mat_layout.strides[0][0]
     if PEEL:
         row = (block // 8 * SIDES[0] + _range(SIDES[0], 1, 3)) * 8 + block % 8
         # mat itself may begin anywhere, so count from `lead` elements before it, which is aligned.
@@ -986,76 +672,31 @@ def _block_dots(
         origin = tl.multiple_of((address >> 4 << 4).to(mat_ptr.dtype), 16)
         lead = (address % 16 * 8 // mat_ptr.dtype.element_ty.primitive_bitwidth).to(tl.int32)
         head = (-(lead + block % 8 * stride)) & 7  # elements up to the next multiple of 8
-        body = _down_to_8(cols - head)
+        body = (cols - head) >> 3 << 3  # a multiple of 8, in a form that tells the compiler so
 
-        edge = _range(16, 2, 3)
+        edge = _range(16, 2, 3)  # the head and the tail, which count with the first part
         edge = tl.where(edge < head, edge, edge + body)
-        on_edge = edge < tl.where(first == 0, cols, 0)
-        mat = _load(mat_ptr, mat_layout, (row, edge), (row < rows) & on_edge)
-        vec = tl.load(vec_ptr + edge * vec_stride, on_edge, 0)
+        on_edge = edge < tl.where(part == 0, cols, 0)
+        mat_edges = _load(mat_ptr, mat_layout, (row, edge), (row < rows) & on_edge).to(SUM)
+        vec_edges = tl.load(vec_ptr + edge * vec_stride, on_edge, 0).to(SUM)
 
-        body_ptr = origin + _down_to_8(lead + row * stride + 7)
-        dots = _dots(
-            body_ptr, vec_ptr + head * vec_stride, mat_layout, vec_stride, row < rows, body,
-            first, tiles, SIDES, LAYERS,
-        )  # fmt: skip
-        dots += tl.sum(mat.to(dots.dtype) * vec.to(dots.dtype), 2, keep_dims=True)
+        row_ptr, cols = origin + ((lead + row * stride + 7) >> 3 << 3), body
+        vec_ptr += head * vec_stride
     else:
         row = block * SIDES[0] + _range(SIDES[0], 1, 3)
-        dots = _dots(
-            mat_ptr + row * stride, vec_ptr, mat_layout, vec_stride, row < rows, cols,
-            first, tiles, SIDES, LAYERS,
-        )  # fmt: skip
-    return row, dots
+        row_ptr = mat_ptr + row * stride
 
-
-@triton.jit
-def _finish(
-    y_ptr, bias_ptr, bias_stride: tl.tensor, row: tl.tensor, rows: tl.tensor, dots: tl.tensor,
-    beta: tl.tensor, alpha: tl.tensor, BIAS: tl.constexpr,
-):  # fmt: skip
-    y = tl.full((), alpha, dots.dtype) * dots
-    if BIAS:
-        bias = tl.load(bias_ptr + row * bias_stride, row < rows).to(dots.dtype)
-        y += tl.full((), beta, dots.dtype) * bias
-    tl.store(y_ptr + row, y, row < rows)
-
-
-@triton.jit
-def _gemskit_addmv(
-    y_ptr, bias_ptr, mat_ptr, vec_ptr, sizes: tl.tuple, bias_stride: tl.tensor,
-    mat_layout: _Layout, vec_stride: tl.tensor, tiles: tl.tensor, beta: tl.tensor, alpha: tl.tensor,
-    BIAS: tl.constexpr, PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
-    INDEX: tl.constexpr,
-):  # fmt: skip
-    """y = beta * bias + alpha * (mat @ vec). One program takes a block of whole rows.
-
-    Without BIAS, beta is 0 and bias is not read.
-    """
-    block = tl.program_id(0).to(INDEX)
-    row, dots = _block_dots(
-        mat_ptr, vec_ptr, mat_layout, vec_stride, block, sizes, block * 0, tiles,
-        PEEL, SIDES, LAYERS,
-    )  # fmt: skip
-    _finish(y_ptr, bias_ptr, bias_stride, row, sizes[0], dots, beta, alpha, BIAS)
-
-
-@triton.jit
-def _gemskit_addmv_parts(
-    sums_ptr, mat_ptr, vec_ptr, sizes: tl.tuple, mat_layout: _Layout, vec_stride: tl.tensor,
-    blocks: tl.tensor, tiles: tl.tensor,
-    PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
-    """sums[part] = mat[:, part] @ vec[part], where a part is `tiles` tiles of the columns.
-
-    For too few rows to fill the GPU. One program takes one part of one of the `blocks` of rows.
-    """
-    part, block = _divmod(tl.program_id(0).to(INDEX), blocks)
-    row, dots = _block_dots(
-        mat_ptr, vec_ptr, mat_layout, vec_stride, block, sizes, part * tiles, tiles,
-        PEEL, SIDES, LAYERS,
-    )  # fmt: skip
-    tl.store(sums_ptr + part * sizes[0] + row, dots, row < sizes[0])
+    sums = tl.zeros((1, SIDES[0], SIDES[1]), SUM)
+    for tile in range(part * tiles, part * tiles + tiles):
+        col = (tile * LAYERS + _range(LAYERS, 0, 2)) * SIDES[1] + _range(SIDES[1], 1, 2)
+        mask = (row < rows) & (col < cols)[:, None, :]
+        mat = _load(row_ptr, mat_layout, (0, col[:, None, :]), mask, 0, _DROP)
+        vec = tl.load(vec_ptr + col * vec_stride, col < cols, 0, eviction_policy=_KEEP)
+        sums += tl.sum(mat.to(SUM) * vec.to(SUM)[:, None, :], 0, keep_dims=True)
+    dots = tl.sum(sums, 2, keep_dims=True)
+    if PEEL:
+        dots += tl.sum(mat_edges * vec_edges, 2, keep_dims=True)
+    _finish(y_ptr + part * rows, bias_ptr, bias_stride, row, rows, dots, beta, alpha, BIAS)
 
 
 @triton.jit
@@ -1063,7 +704,7 @@ def _gemskit_addmv_total(
     y_ptr, bias_ptr, sums_ptr, rows: tl.tensor, parts: tl.tensor, bias_stride: tl.tensor,
     beta: tl.tensor, alpha: tl.tensor, BIAS: tl.constexpr, SIDES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """y = beta * bias + alpha * sum(sums). One program adds all the parts of a few rows.
+    """y = beta * bias + alpha * sum(sums), over the parts. One program takes a few rows.
 
     Atomic adds would save this launch, but their order, and so the last bits, would vary.
     """
@@ -1072,6 +713,17 @@ def _gemskit_addmv_total(
     sums = tl.load(sums_ptr + part * rows + row, (row < rows) & (part < parts), 0)
     dots = tl.sum(sums, 1, keep_dims=True)
     _finish(y_ptr, bias_ptr, bias_stride, row, rows, dots, beta, alpha, BIAS)
+
+
+@triton.jit
+def _finish(
+    y_ptr, bias_ptr, bias_stride: tl.tensor, row: tl.tensor, rows: tl.tensor, dots: tl.tensor,
+    beta: tl.tensor, alpha: tl.tensor, BIAS: tl.constexpr,
+):  # fmt: skip
+    y = dots * alpha
+    if BIAS:
+        y += tl.load(bias_ptr + row * bias_stride, row < rows).to(dots.dtype) * beta
+    tl.store(y_ptr + row, y, row < rows)
 
 
 def _addmv_tile(mat: _View, vectors: bool) -> _Tile:
@@ -1090,7 +742,7 @@ def _addmv_tile(mat: _View, vectors: bool) -> _Tile:
     return _Tile((height, width // layers), layers)
 
 
-def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> _Launcher:
+def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> Callable:
     view = _view(mat, 1)
     rows, cols = view.sizes
     peel = cols >= 128 and mat.stride(1) == 1 and view.alignment * view.itemsize < 16
@@ -1106,12 +758,14 @@ def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> 
     bias_stride, vec_stride = bias.stride(0) * (rows > 1), vec.stride(0) * (cols > 1)
     reach = max(view.reach, rows * bias_stride, cols * vec_stride)
     scaling = {"bias_stride": bias_stride, "beta": beta, "alpha": alpha, "BIAS": beta != 0}
-    product = {"sizes": _sizes(view), "mat_layout": view.layout, "tiles": tiles, "PEEL": peel}
-    product["vec_stride"] = _ONE if vec_stride == 1 else vec_stride
+    products = _bind(
+        _gemskit_addmv, blocks * parts, tile, reach, sizes=_sizes(view), mat_layout=view.layout,
+        vec_stride=_ONE if vec_stride == 1 else vec_stride, parts=_ONE if parts == 1 else parts,
+        tiles=tiles, PEEL=peel, **scaling | ({"alpha": 1.0, "BIAS": False} if parts > 1 else {}),
+    )  # fmt: skip
     if parts == 1:
-        return _bind(_gemskit_addmv, blocks, tile, reach, **product, **scaling)
+        return products
 
-    sum_parts = _bind(_gemskit_addmv_parts, blocks * parts, tile, reach, blocks=blocks, **product)
     # A program takes 1,024 sums, which is the most parts that a row has. Up to 32 share a compile.
     side = _fit(max(parts, 32))
     tile = _Tile((1024 // side, side))
@@ -1120,7 +774,7 @@ def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> 
 
     def launch(y: Tensor, bias: Tensor, mat: Tensor, vec: Tensor) -> None:
         sums = y.new_empty(parts * rows, dtype=torch.promote_types(y.dtype, torch.float32))
-        sum_parts(sums, mat, vec)
+        products(sums, bias, mat, vec)
         total(y, bias, sums)
 
     return launch
@@ -1138,7 +792,8 @@ def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> 
 
 @triton.jit
 def _source(o: tl.tensor, ratio: tl.tensor):
-    """The input that output o reads, before it is clamped to the row."""
+    """The input that output o reads, before it is clamped to the row. `ratio` arrives as float64
+    beside 8-byte tensors, but aten's rule is in float32."""
     return (o.to(tl.float32) * tl.full((), ratio, tl.float32)).to(o.dtype)
 
 
@@ -1154,7 +809,7 @@ def _gemskit_upsample_nearest1d(
     _store(y_ptr, y_layout, at, mask, _load(x_ptr, x_layout, (row, i), mask))
 
 
-def upsample_nearest1d(x: Tensor, outputs: int, ratio: float) -> _Launcher:
+def upsample_nearest1d(x: Tensor, outputs: int, ratio: float) -> Callable:
     x_view = _view(x, 2)
     rows, inputs = x_view.sizes
     y_view = _dense((rows, outputs), x.itemsize)
@@ -1245,7 +900,7 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
     return _Tile((*sides, threads), layers, warps=2)
 
 
-def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launcher:
+def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> Callable:
     dy_view = _view(dy, 2)
     rows, outputs = dy_view.sizes
     dx_view = _dense((rows, inputs), dy.itemsize)
@@ -1293,11 +948,12 @@ def _gemskit_slice_backward(
     at, mask = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
     o, a, i = at
     k, w = _divmod(a - start, step)  # unsigned, so before the start k is too large
-    dy = _load(dy_ptr, dy_layout, (o, k * width + w, i), mask & _within(k, count) & (w < width))
+    kept = (_unsigned(k, k) < _unsigned(count, k)) & (w < width)
+    dy = _load(dy_ptr, dy_layout, (o, k * width + w, i), mask & kept)
     _store(dx_ptr, dx_layout, at, mask, dy)
 
 
-def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> _Launcher:
+def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> Callable:
     dy_view, merged = _view(dy, dim, dim + 1), _view(dy, dim, dy.dim())
     width = 1
     # If the axis and the dims behind it merge into one, slice that: it pads less and aligns more.
@@ -1380,7 +1036,8 @@ def _gemskit_unfold_backward_overlapping(
     dx = tl.zeros((1, SIDES[0], SIDES[1], SIDES[2], SIDES[3]), SUM)
     for done in range(0, taps, LAYERS):
         tap = done + layer
-        covers = mask & (layer < LAYERS) & (tap <= window) & _within(k + tap * step, size)
+        inside = _unsigned(k + tap * step, k) < _unsigned(size, k)  # a negative one is too large
+        covers = mask & (layer < LAYERS) & (tap <= window) & inside
         # The pointers are complete, so the index is 0 and the layout only orders the lanes.
         dy = _load(last_ptr + tap * tap_stride, dy_layout, (0,), covers)
         dx += tl.sum(dy.to(SUM), 0, keep_dims=True)
@@ -1393,7 +1050,8 @@ def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
     layers = _fit(taps, 8) if dy.small else _cdiv(taps, _cdiv(taps, 8))  # 9 taps are 5 and 4
     elements = 128 * max(64 // dy.itemsize // _fit(layers), dy.alignment)
     if taps > 8 and dx.reach < 2048 * elements:
-        # Too few boxes to fill the GPU. In a box smaller than the program, threads share the taps.
+        # Under 2,048 boxes would not fill the GPU. So the box gets smaller than the program. For
+        # once the spare threads spread over the layers, of which there may then be 64.
         elements, layers = 64, _fit(taps, 64)
     hops = 1
     if dy.order[0] == 2 and inner > 1 and pitch * dy.itemsize < 32:
@@ -1401,7 +1059,7 @@ def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
     return _Tile(_grow((1, hops, 1, 1), elements, dx, dy, min_side=32), layers)
 
 
-def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
+def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> Callable:
     k_dim = max(dy.dim() - 1, 1)  # for a 0-d result, dy's one dim serves as its windows
     outer_walk, window_walk, inner_walk, k_walk = _view(dy, dim, dim + 1, k_dim).walks
     dy_view = _view_of((outer_walk, window_walk, k_walk, inner_walk), dy.itemsize)
@@ -1409,10 +1067,12 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
     leap = 1
     if dy_view.order[0] == 2:  # a window runs along memory, and each tap begins a step further on
         dy_view = dy_view._replace(alignment=math.gcd(dy_view.alignment, step))
+        # Runs of up to 32 elements, for at most a quarter more taps.
         leap = max(1, min(size // 4, 32) // step) if size >= 32 else 1
     pitch = leap * step
     sizes = outer, _cdiv(length, pitch), pitch, inner
-    dx_view = _strided(sizes, (length * inner, pitch * inner, inner, 1), dy.itemsize)
+    dims = zip(sizes, (length * inner, pitch * inner, inner, 1), strict=True)
+    dx_view = _view_of([_walk([dim]) for dim in dims], dy.itemsize)
     dx_view = dx_view._replace(alignment=math.gcd(dx_view.alignment, length * inner))
 
     along = _alignment(2, dx_view, dy_view)
@@ -1439,3 +1099,366 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
         step=_aligned(step, along), leap=_ONE if leap == 1 else leap, taps=taps,
         tap_stride=_aligned(step * k_stride - window_stride, dy_view.alignment), **shared,
     )  # fmt: skip
+
+
+# ---- Views: where a tensor's elements lie --------------------------------------------------------
+#
+# A view cuts a tensor's dims into a few groups, and a kernel indexes each group with one number.
+# Most ops see (outer, axis, inner): the dims before `dim`, that dim, and the dims after it. A
+# group's walk lists its dims as (size, stride), innermost first, merged where they can be.
+#
+#     x = torch.empty(4, 6, 8, 16)[:, :5], dim = 2
+#     sizes   (20, 8, 16)
+#     walks   ((5, 128), (4, 768)),  ((8, 16),),  ((16, 1),)
+#     layout  (128, 5, 768),         (16,),       (1,)
+#     so element (o, a, i) lies at  o % 5 * 128 + o // 5 * 768  +  a * 16  +  i
+#
+# The group with the smallest stride, here the last, is the nearest: it runs along memory.
+#
+# A thread can move up to 16 bytes of neighbours as one vector, but only if the compiler knows that
+# every vector is aligned and whole. A view's alignment is the most elements, 1, 2, 4 or 8, for
+# which that holds: it divides the size of the dim whose stride is 1, and every other stride. A
+# small view's alignment is 1, so that its shapes share their compiles, unless its rows are so long
+# that few programs take them, as a sampler's are.
+
+_SMALL = 2**23  # bytes up to which launching costs more than running, so kernels are kept generic
+
+_Walk = tuple[tuple[int, int], ...]
+_MULTIPLES = {1: int} | {n: type("_Multiple", (int,), {"factor": n}) for n in (2, 4, 8)}
+
+
+def _aligned(number: int, alignment: int) -> int:
+    """The same number, with a note for the compiler of the factor that it shares with `alignment`.
+
+    Each note multiplies the compiles, so only numbers that decide an access's width get one.
+    """
+    return _MULTIPLES[math.gcd(number, alignment)](number)
+
+
+class _View(NamedTuple):
+    sizes: tuple  # of the groups
+    walks: tuple[_Walk, ...]
+    order: tuple  # the groups, nearest first
+    alignment: int
+    reach: int  # no index or offset is larger
+    itemsize: int
+
+    @property
+    def small(self) -> bool:
+        return self.reach * self.itemsize <= _SMALL
+
+    @property
+    def layout(self) -> _Layout:
+        strides: list = []
+        for walk in self.walks:
+            numbers: list[int] = []
+            for size, stride in walk:
+                if stride == 1:
+                    numbers += _ONE, _aligned(size, self.alignment)
+                else:
+                    numbers += _aligned(stride, self.alignment), size
+            # A first group of 1, such as a batch, shares its compile with larger ones.
+            strides.append(
+                tuple(numbers[:-1]) or (_ZERO if strides else _aligned(0, self.alignment),)
+            )
+        return _Layout(tuple(strides), *_lane_order(self.order))
+
+
+@functools.lru_cache
+def _lane_order(order: tuple) -> tuple[tuple, tuple]:
+    """Triton spreads a warp's lanes over an array's dims from the last (3.6: from the first).
+    Permuting the dims around an access is free, and makes lanes follow memory, with layers last."""
+    dims = (*[group + 1 for group in order], 0)
+    dims = dims if _VERSION == (3, 6) else dims[::-1]
+    return _constant(dims), _constant(tuple(map(dims.index, range(len(dims)))))
+
+
+def _walk(dims: Sequence[tuple[int, int]]) -> _Walk:
+    walk: list[tuple[int, int]] = []
+    for size, stride in reversed(dims):
+        if walk and stride == math.prod(walk[-1]):  # it goes on where the last dim ends
+            walk[-1] = walk[-1][0] * size, walk[-1][1]
+        elif size > 1:
+            walk.append((size, stride))
+    return tuple(walk)
+
+
+def _view_of(walks: Sequence[_Walk], itemsize: int) -> _View:
+    sizes, nearest, last = [], [], 0
+    for walk in walks:
+        elements = 1
+        for size, stride in walk:
+            elements *= size
+            last += (size - 1) * stride
+        sizes.append(elements)
+        nearest.append(walk[0][1] if walk and walk[0][1] else math.inf)  # an expanded dim is last
+    order = tuple(sorted(range(len(walks) - 1, -1, -1), key=nearest.__getitem__))
+    reach, alignment = max(last, math.prod(sizes)), 1
+    if nearest[order[0]] == 1 and (reach * itemsize > _SMALL or sizes[order[0]] > 2**14):
+        numbers = [size if stride == 1 else stride for walk in walks for size, stride in walk]
+        alignment = math.gcd(8, 16 // itemsize, *numbers)
+    return _View(tuple(sizes), tuple(walks), order, alignment, reach, itemsize)
+
+
+def _view(tensor: Tensor, *cuts: int) -> _View:
+    """A new group begins at each of the dims in `cuts`."""
+    dims = list(zip(tensor.shape, tensor.stride(), strict=True))
+    bounds = itertools.pairwise((0, *cuts, len(dims)))
+    return _view_of([_walk(dims[first:stop]) for first, stop in bounds], tensor.itemsize)
+
+
+def _dense(sizes: Sequence[int], itemsize: int) -> _View:
+    """The view of a contiguous tensor, as every result is, with one dim in each group."""
+    dims = [(size, math.prod(sizes[group + 1 :])) for group, size in enumerate(sizes)]
+    return _view_of([(dim,) * (dim[0] > 1) for dim in dims], itemsize)
+
+
+def _transposed(*views: _View) -> bool:
+    """Whether they disagree on which group is the nearest."""
+    return len({view.order[0] for view in views}) > 1
+
+
+def _alignment(group: int, *views: _View) -> int:
+    """The widest vector that runs along this group in any of the views."""
+    return max([view.alignment if view.order[0] == group else 1 for view in views])
+
+
+def _sizes(*views: _View) -> tuple:
+    """The first view's sizes, for masks. A size of 1 is compiled in, to save a division."""
+    sizes = list(views[0].sizes)
+    for view in views:
+        if view.alignment > 1:
+            group = view.order[0]
+            sizes[group] = _aligned(sizes[group], _alignment(group, *views))
+    return sizes[0], *[_ONE if size == 1 else size for size in sizes[1:]]
+
+
+# ---- Tiles: what one program takes ---------------------------------------------------------------
+
+
+class _Tile(NamedTuple):
+    """A kernel's SIDES and LAYERS, and its warps of 32 threads."""
+
+    sides: tuple
+    layers: int = 1
+    warps: int = 4
+
+
+def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on the host
+    return -(-size // block)
+
+
+def _fit(size: int, limit: int = 2**62) -> int:
+    """The smallest power of two that holds `size`, or `limit` if that is smaller. Never 0."""
+    power = 1 << (size - 1).bit_length() if size > 1 else 1
+    return power if power <= limit else limit or 1
+
+
+def _side(size: int, min_side: int) -> int:
+    """The longest side, down to `min_side`, whose boxes overhang `size` by at most a fifth."""
+    side = _fit(size)
+    while side > min_side and _cdiv(size, side) * side > 1.2 * size:
+        side //= 2
+    return side
+
+
+def _grow(start: tuple, elements: int, *views: _View, run: int = 0, min_side: int = 128) -> tuple:
+    """Sides, at least `start`, for a box of at least `elements`. The first view is the result's.
+
+    A run is the consecutive bytes of a view that a box touches, and memory is quick in long runs.
+    So this keeps doubling the side that lengthens the shortest run, until that has `run` bytes too.
+    Once an input's run has 64 bytes it yields to the result's, which gains more from length. For
+    4,096 half values of a (4001, 4001) result and its transposed input:
+
+        (1, 1), (2, 1), (2, 2) ... (32, 32)     both have runs of 64 bytes
+        (32, 64), (32, 128)                     so only the result's still grows
+
+    A side stops once it covers its group, or in a large view sooner, to overhang less. But the
+    nearest group's is not cut below `min_side`, since a short run costs more than a masked end.
+    """
+    result, small = views[0], views[0].small
+    limits: list[tuple] = []
+    for view in views:
+        longest: list[int] = []
+        for group in view.order:
+            walk = view.walks[group]
+            size = walk[0][0] if len(walk) > 1 else result.sizes[group]  # a run ends with its dim
+            longest.append(_fit(size) if small else _side(size, 1 if longest else min_side))
+        enough = 64 if limits else math.inf
+        limits.append((view.itemsize, enough, view.order, tuple(longest)))
+    return _doubled(start, elements, run, tuple(limits))
+
+
+@functools.lru_cache(4096)
+def _doubled(start: tuple, elements: int, run: int, limits: tuple) -> tuple:
+    """_grow's loop, which many shapes share. With no run left to lengthen, it doubles group 0."""
+    sides = list(start)
+    while True:
+        candidates = []
+        for run_bytes, enough, order, longest in limits:
+            for group, limit in zip(order, longest, strict=True):
+                run_bytes *= sides[group]
+                if sides[group] < limit:
+                    candidates.append((run_bytes >= enough, run_bytes, group))
+                    break
+        _, shortest, group = min(candidates, default=(True, run, 0))
+        if math.prod(sides) >= elements and shortest >= run:
+            return tuple(sides)
+        sides[group] *= 2
+
+
+def _copy_tile(result: _View, source: _View) -> _Tile:
+    """For a kernel that only moves values."""
+    start = (1,) * len(result.sizes)
+    if _transposed(result, source):
+        # Long runs both ways need a large box. Vectors of 2-byte values can afford a larger one.
+        if result.itemsize == 2 and min(result.alignment, source.alignment) >= 4:
+            return _Tile(_grow(start, 16384, result, source), warps=8)
+        return _Tile(_grow(start, 4096, result, source))
+    in_flight = 4096 if result.alignment > 2 else 2048  # bytes, enough to hide memory's latency
+    sides = _grow(start, in_flight // result.itemsize, result)
+    # 2-byte values get half the warps, so that each thread has more loads in flight.
+    return _Tile(sides, warps=2 if result.itemsize == 2 else 4)
+
+
+def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
+    return math.prod(map(_cdiv, sizes, sides))
+
+
+# ---- Launching -----------------------------------------------------------------------------------
+
+_INT32_REACH = 2**31 - 2**24  # the rest of int32's range is for a tile's overhang
+_RAW_LAUNCH = _VERSION in [(3, 6), (3, 8), (3, 9)]  # a private interface, so only where it has run
+
+_KNOBS = triton.knobs.runtime
+_compiled: dict[tuple, Any] = {}
+_compiling = threading.Lock()  # Triton loads a kernel at its first use, which two threads may race
+
+
+def _bind(kernel: Any, programs: int, tile: _Tile, reach: float, **arguments: Any) -> Callable:
+    """A launcher that takes the kernel's tensors, with all its other arguments bound by name.
+
+    It supplies SIDES and LAYERS from the tile, and INDEX, the integer type that holds `reach`. An
+    argument that the kernel does not name is dropped.
+    """
+    index = tl.int32 if reach < _INT32_REACH else tl.int64
+    arguments |= {"SIDES": tile.sides, "LAYERS": tile.layers, "INDEX": index}
+    arguments = {name: arguments[name] for name in kernel.arg_names if name in arguments}
+    if not isinstance(kernel, triton.JITFunction):  # Triton's interpreter
+        return functools.partial(kernel[(programs,)], **arguments)
+
+    values = tuple([_constant(x) if name.isupper() else x for name, x in arguments.items()])
+    starts: dict[Any, Callable] = {}  # one for each way in which the pointers have been aligned
+
+    def launch(*tensors: Tensor) -> None:
+        pointers = tuple(map(Tensor.data_ptr, tensors))
+        aligned = math.gcd(16, *pointers) == 16 or tuple([at % 16 == 0 for at in pointers])
+        if aligned not in starts:
+            device, dtypes = tensors[0].get_device(), tuple([x.dtype for x in tensors])
+            key = kernel.fn, tile.warps, device, dtypes, aligned, _form(values)
+            with _compiling:
+                if key not in _compiled:
+                    _compiled[key] = _compile(kernel, (*tensors, *values), index, tile.warps)
+                starts[aligned] = _starter(_compiled[key], programs, device)
+        starts[aligned](pointers + values)
+
+    return launch
+
+
+@functools.lru_cache(4096)
+def _constant(value: Any) -> Any:
+    return tuple(map(tl.constexpr, value)) if isinstance(value, tuple) else tl.constexpr(value)
+
+
+def _form(arguments: tuple) -> tuple:
+    """What the compiler learns of each argument: a constant's value, and a number's type."""
+    return tuple(
+        [
+            x.value if type(x) is tl.constexpr else _form(x) if isinstance(x, tuple) else type(x)
+            for x in arguments
+        ]
+    )
+
+
+def _compile(kernel: Any, args: tuple, index: tl.dtype, warps: int) -> Any:
+    """Triton's own launch would compile anew whenever an integer became a multiple of 16, and
+    would never hear of smaller factors. This tells it just what _aligned has noted."""
+    constants, notes = {}, {}
+
+    def type_of(path: tuple, arg: Any) -> Any:
+        if isinstance(arg, tuple):
+            types = [type_of((*path, place), item) for place, item in enumerate(arg)]
+            return _Layout(*types) if isinstance(arg, _Layout) else tuple(types)
+        if isinstance(arg, tl.constexpr):
+            constants[path] = arg.value
+            return "constexpr"
+        if isinstance(arg, Tensor):
+            notes[path] = [["tt.divisibility", 16]] if arg.data_ptr() % 16 == 0 else []
+            return triton.runtime.jit.mangle_type(arg)
+        if isinstance(arg, float):  # it has the type of the sums, which follows the result's
+            return "fp64" if args[0].itemsize == 8 else "fp32"
+        if hasattr(arg, "factor"):
+            notes[path] = [["tt.divisibility", arg.factor]]
+        return f"i{index.int_bitwidth}"
+
+    signature = dict(zip(kernel.arg_names, type_of((), args), strict=True))
+    source = triton.compiler.ASTSource(kernel, signature, constants, notes)
+    # A masked lane's index may wrap, which debug mode must not take for a fault.
+    options = {
+        "num_warps": warps,
+        "enable_fp_fusion": True,
+        "debug": _KNOBS.debug,
+        "sanitize_overflow": False,
+    }
+    with warnings.catch_warnings():  # on Python 3.13, Triton 3.6 warns of its own tl.sum
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return triton.compile(source, options=options)
+
+
+def _starter(compiled: Any, programs: int, device: int) -> Callable:
+    """A function that starts a compiled kernel on the current stream, given a tuple of arguments.
+
+    Calling Triton's C launcher directly saves a third of a small call's time.
+    """
+    public = compiled[programs, 1, 1]  # this also loads the kernel, even after an interrupt
+    if not _RAW_LAUNCH or compiled.metadata.profile_scratch_size:  # which only `public` allocates
+        return lambda args: public(*args)
+    run, stream, old = compiled.run, torch._C._cuda_getCurrentRawStream, _VERSION == (3, 6)
+    head = compiled.function, False, False  # neither a cooperative nor a dependent launch
+    scratch, metadata = (None, None), (compiled.packed_metadata, None, None, None)
+    if old:
+        fixed: tuple = head + scratch + metadata
+    else:
+        fixed = *head, *metadata, *scratch, run.arg_annotations, run.kernel_signature
+
+    def start(args: tuple) -> None:
+        enter, leave = _KNOBS.launch_enter_hook, _KNOBS.launch_exit_hook
+        if getattr(enter, "calls", True) or getattr(leave, "calls", True):
+            public(*args)  # a profiler is listening
+        elif old:
+            run.launch(programs, 1, 1, stream(device), *fixed, *args)
+        else:
+            run.launch(programs, 1, 1, stream(device), *fixed, args)
+
+    return start
+
+
+@triton.jit
+def _gemskit_trial(x_ptr, sizes: tl.tuple):
+    """x[:2] += 1, with what the real kernels need of Triton: a tuple, a loop and a cache policy."""
+    for i in range(sizes[0]):
+        tl.store(x_ptr + i, tl.load(x_ptr + i, eviction_policy=_DROP) + 1)
+
+
+def trial(x: Tensor) -> None:
+    """Raises if this file cannot run on x's device."""
+    global _RAW_LAUNCH
+    if x.is_cuda and (card := torch.cuda.get_device_capability(x.device)) < (7, 0):
+        raise RuntimeError(f"this GPU is sm_{card[0]}{card[1]}, and they need sm_70 or later")
+    try:
+        _bind(_gemskit_trial, 1, _Tile(()), 1, sizes=(2, _ONE))(x)
+    except (AttributeError, TypeError):
+        if not _RAW_LAUNCH:
+            raise
+        _RAW_LAUNCH = False  # a fork of Triton, with a listed version and a launcher of its own
+        trial(x)

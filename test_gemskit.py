@@ -5,7 +5,7 @@
     python test_gemskit.py 60            fresh examples on every core for 60 s; see --help
 
 The kernels run on the accelerator if there is one, and otherwise in Triton's interpreter. The tests
-of an op that was deleted from a kernel file are skipped.
+of what was deleted from gemskit.py or from a kernel file are skipped.
 
 Importing this file changes nothing, and pytest's process only hands each test to a child, so that
 other tests in the same run see no difference. `-p test_gemskit` runs them in place, as pdb needs.
@@ -23,17 +23,18 @@ import multiprocessing
 import os
 import platform
 import queue
-import shlex
+import re
 import subprocess
 import sys
 import time
 import traceback
+import warnings
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, Verbosity, given, settings
+from hypothesis import HealthCheck, Phase, Verbosity, assume, given, settings
 from hypothesis import strategies as st
 from torch import bfloat16, float16, float32, float64, ones, tensor, zeros
 
@@ -52,6 +53,7 @@ FLOATS = {
 HERE = Path(__file__).absolute().parent
 FILES = [file for file in FLOATS if (HERE / f"kernels_{file}.py").exists()] or list(FLOATS)
 each_file = pytest.mark.parametrize("file", FILES)
+only_nvidia = pytest.mark.skipif("nvidia" not in FILES, reason="needs kernels_nvidia.py")
 
 SEEDED = settings(
     max_examples=12, derandomize=True, database=None, deadline=None, print_blob=True,
@@ -64,7 +66,8 @@ def for_all(strategy, check, profile=None):
     @profile or (FRESH if settings.get_current_profile_name() == "fuzz" else SEEDED)
     @given(strategy)
     def holds(case):
-        check(case)
+        with contextlib.suppress(pytest.skip.Exception):  # a copy may lack the long rows
+            check(case)
 
     holds()
 
@@ -73,6 +76,7 @@ def for_all(strategy, check, profile=None):
 
 gemskit = None  # until `set_up`
 WATCHERS = []  # a list of paths for each `served_by` that is open
+LAUNCHES = []  # the kernels that `check` has launched for its case, in words
 
 
 @functools.cache
@@ -81,8 +85,10 @@ def set_up():
     global gemskit
     if INTERPRETED:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is first imported
+        warnings.filterwarnings("ignore", module="triton.runtime.interpreter")  # numpy's, of NaN
     with mock.patch.object(sys, "path", [str(HERE), *sys.path]):
         gemskit = importlib.import_module("gemskit")
+    gemskit.__getattr__ = deleted
     if INTERPRETED and DEVICE == "cpu":
         from triton.runtime import interpreter
 
@@ -92,6 +98,13 @@ def set_up():
         executor.__call__ = inside_storage(interpreter, quicker(interpreter, executor.__call__))
     chip = gemskit._detect(DEVICE)
     return [chip] if chip in ("kunlunxin", "spacemit") else list(FLOATS)
+
+
+def deleted(name):
+    """What a test gets for a name that gemskit.py lacks."""
+    if name.startswith(tuple(OPS)):
+        pytest.skip(f"gemskit.py has no {name}")
+    raise AttributeError(name)
 
 
 def quicker(interpreter, run):
@@ -112,6 +125,17 @@ def quicker(interpreter, run):
     return quick_run
 
 
+def assert_none(wrong, problem, got=None, wanted=None):
+    """Fail if any element is `wrong`, saying how many are, and which come first."""
+    first = ""
+    for at in map(tuple, torch.as_tensor(wrong, device="cpu").nonzero()[:4].tolist()):
+        first += f"\n    at {list(at)}"
+        if got is not None:
+            first += f" got {got[at].item()}, wanted {wanted[at].item()}"
+    if first:
+        raise AssertionError(f"{wrong.sum()} of {math.prod(wrong.shape)} {problem}{first}")
+
+
 def inside_storage(interpreter, run):
     """The interpreter's launch, made to fail on an access outside the kernel's tensors, or if the
     first of them is left unfilled."""
@@ -121,9 +145,10 @@ def inside_storage(interpreter, run):
         method = getattr(interpreter.InterpreterBuilder, name)
 
         def access(builder, pointers, *args, **kwargs):
-            log.append(addresses := pointers.data[args[mask_at].data.astype(bool)])
+            addresses, mask = pointers.data, args[mask_at].data.astype(bool)
+            log.append(addresses[mask])
             inside = sum((low <= addresses) & (addresses < high) for low, high in spans)
-            assert inside.all(), f"{name} outside every tensor's storage"
+            assert_none(mask > inside, f"lanes of a {name} lie outside every tensor's storage")
             return method(builder, pointers, *args, **kwargs)
 
         return mock.patch.object(interpreter.InterpreterBuilder, name, access)
@@ -135,7 +160,8 @@ def inside_storage(interpreter, run):
             with guarded("create_masked_store", 1, spans, written):
                 run(executor, out, *args, **kwargs)
         wanted = (out.data_ptr() + out.itemsize * numpy.arange(out.numel())).astype(numpy.uint64)
-        assert numpy.isin(wanted, numpy.concatenate(written)).all(), "an element was never written"
+        filled = numpy.isin(wanted, numpy.concatenate(written)).reshape(out.shape)
+        assert_none(~filled, "elements were never written")
 
     return lambda *args, **kwargs: (guarded_run if WATCHERS else run)(*args, **kwargs)
 
@@ -147,10 +173,14 @@ def watched(bind):
     def watched_bind(kernel, *args, **named):
         flags = [name.lower() for name in kernel.arg_names if named.get(name) is True]
         path = " ".join([kernel.fn.__name__.lstrip("_").removeprefix("gemskit_"), *flags])
-        launch = bind(kernel, *args, **named)
+        launch, code = bind(kernel, *args, **named), kernel.fn.__code__
+        shown = {name: value for name, value in named.items() if "layout" not in name}
 
         def watched_launch(*tensors):
             WATCHERS[-1].append(path)
+            LAUNCHES.append(
+                f"{code.co_name} at line {code.co_firstlineno}, bound to {args} {shown}"
+            )
             return launch(*tensors)
 
         return watched_launch if WATCHERS else launch
@@ -164,11 +194,13 @@ def kernel_file(file):
         pytest.skip(f"this device cannot run kernels_{file}.py")
     kernels = gemskit._load(file)
     kernels._bind = watched(kernels._bind)
+    no_long_rows = f"kernels_{file}.py has no long rows, so aten serves them"
+    vars(kernels).setdefault("_plan_split", lambda *_: pytest.skip(no_long_rows))
     return kernels
 
 
 def ops_of(file):
-    return [op for op in OPS if hasattr(kernel_file(file), op)]
+    return [op for op in OPS if hasattr(kernel_file(file), op) and op in gemskit._OPS]
 
 
 @contextlib.contextmanager
@@ -177,8 +209,9 @@ def served_by(file, *ops, **knobs):
     paths run. A test that names its `ops` is skipped without them, and must launch a kernel."""
     set_up()
     kernels, paths = None if file == "aten" else kernel_file(file), []
-    if kernels and (deleted := [op for op in ops if not hasattr(kernels, op)]):
-        pytest.skip(f"kernels_{file}.py has no {deleted[0]}, so aten serves it")
+    for op in ops:
+        if getattr(gemskit, op) and kernels and not hasattr(kernels, op):
+            pytest.skip(f"kernels_{file}.py has no {op}, so aten serves it")
 
     def choose(device):
         return (file, kernels) if device.type == DEVICE else ("aten", None)
@@ -204,16 +237,18 @@ def served_by(file, *ops, **knobs):
 
 ELEMENTS, BREADTH = (2**15 + 8, 72) if INTERPRETED else (2**18, 4096)  # in all, and beside the axis
 EDGES = [edge + side for edge in (96, 3072, 6144, 24576) for side in (-1, 0)]
-EDGES += [2**power + side for power in range(4, 17) for side in (-1, 0, 1, 8)]
+EDGES += [2**power + side for power in range(1, 17) for side in (-1, 0, 1, 8)]
 KNOBS = {  # each makes a small input take a path that otherwise needs a huge one, or a crowded GPU
     "_SMALL": 0,
     "_INT32_REACH": 0,
     "_PATIENCE": 0,
-    "_multiprocessors": lambda: 2,
+    "_multiprocessors": lambda device: 2,
     "_RESIDENT": 256,
     "_CACHED": 0,
 }
+SPECIALS = [(), (), (-0.0,), (-inf,), (inf, nan), (inf, -inf)]
 rarely = st.sampled_from([False, False, False, True])
+nearly_always = st.sampled_from([1] * 119 + [0])  # a factor for what leaves a kernel no work if 0
 
 
 def brief(self):
@@ -255,14 +290,15 @@ class Layout:
 
 @st.composite
 def layouts(draw, rank):
+    offset = draw(st.sampled_from([0, 1, 8]))
     if draw(st.booleans()):
-        return Layout()
+        return Layout(offset=offset)
     steps = st.sampled_from([(1, 0), (1, 0), (1, 0), (1, 1), (1, 8), (2, 0), (3, 0)])
     return Layout(
         order=tuple(draw(st.permutations(range(rank)))),
         steps=tuple(draw(steps) for _ in range(rank)) if rank < 4 or draw(rarely) else (),
         expanded=tuple(dim for dim in range(rank) if draw(rarely) and draw(st.booleans())),
-        offset=draw(st.sampled_from([0, 0, 1, 8])),
+        offset=offset,
         negated=draw(rarely) and draw(rarely),
     )
 
@@ -292,16 +328,32 @@ class Case:
             for special in self.special:
                 masked = special == -inf and self.op.endswith("softmax")
                 share = 0.9 if masked else 1 / max([1, *shape])
-                values[torch.rand(shape, generator=generator) < share] = special
+                chance = torch.rand(shape, generator=generator)
+                if masked and self.seed % 2:  # in one run, as padding is, so whole tiles are -inf
+                    chance = chance.sort(self.options.get("dim", -1)).values
+                values[chance < share] = special
             if not self.dtype.is_floating_point:
                 values = torch.randint(-(2**62), 2**62, shape, generator=generator).clamp(min=0)
             inputs.append(layout.place(values.to(self.dtype)))
         return inputs
 
+    def variant(self, number):
+        """Other values at other offsets, which are aligned alike and so need no other compile."""
+        return dataclasses.replace(
+            self,
+            layouts=[
+                dataclasses.replace(x, offset=x.offset * (2 * number + 1)) for x in self.layouts
+            ],
+            special=SPECIALS[number % len(SPECIALS)],
+            scale=self.scale * 2 ** (number % 5 - 2),
+            seed=self.seed + number * 1000003,
+        )
 
-def lengths(longest=ELEMENTS, shortest=1):
-    edges = st.sampled_from([edge for edge in EDGES if edge <= longest] or [longest])
-    return edges | st.integers(shortest, min(9, longest)) | st.integers(shortest, longest)
+
+def lengths(longest=ELEMENTS):
+    """Every order of magnitude is about as likely, so most examples are cheap."""
+    edges = st.sampled_from([edge for edge in EDGES if edge <= longest])
+    return edges.flatmap(lambda edge: st.integers(1, edge)) | edges
 
 
 @st.composite
@@ -309,11 +361,12 @@ def shapes_around(draw, length, cost, ranks=(1, 5)):
     """A shape with `length` at some dim, where that axis costs `cost` elements."""
     room, others = min(ELEMENTS // max(cost, 1), BREADTH), []
     for _ in range(draw(st.integers(*ranks)) - 1):
-        size = draw(st.sampled_from([2, 3, 1, 4, 5, 8, 16, 17, 33, 64, 72, 200, 1024] * 3 + [0]))
-        others.append(size if size <= room else min(room, 3) or 1)
+        size = draw(st.sampled_from([2, 3, 1, 4, 5, 8, 16, 17, 33, 64, 72, 200, 1024]))
+        others.append((size if size <= room else min(room, 3) or 1) * draw(nearly_always))
         room //= others[-1] or 1
-    others, dim = draw(st.permutations(others)), draw(st.integers(0, len(others)))
-    return [*others[:dim], length, *others[dim:]], dim - (len(others) + 1) * draw(st.booleans())
+    last = len(others)  # the dim that has the most paths
+    others, dim = draw(st.permutations(others)), draw(st.just(last) | st.integers(0, last))
+    return [*others[:dim], length, *others[dim:]], dim - (last + 1) * draw(st.booleans())
 
 
 @st.composite
@@ -339,10 +392,10 @@ def softmax_backward_args(draw, dtype, floats):
 
 @st.composite
 def addmv_args(draw, dtype, floats):
-    length = draw(lengths())
+    length = draw(lengths(ELEMENTS // 4))
     rows, cols = draw(shapes_around(length, length, (2, 2)))[0]
-    scalars = st.sampled_from([1, 1, -2, 0.1, 0.1, 0])
-    options = {"beta": draw(scalars), "alpha": draw(scalars)}
+    scalars = st.sampled_from([1, -2, 0.1])
+    options = {"beta": draw(scalars | st.just(0)), "alpha": draw(scalars) * draw(nearly_always)}
     return [draw(broadcasting_to([rows])), [rows, cols], [cols]], options
 
 
@@ -353,7 +406,7 @@ def upsample_args(draw, dtype, floats):
     outputs = inputs * factor or draw(lengths(longest))
     scales = st.sampled_from([None, None, outputs / inputs, (outputs + 0.5) / inputs])
     scales = draw(scales | st.floats(outputs / inputs / 3, outputs / inputs * 3))
-    shape, dim = draw(shapes_around(inputs, max(inputs, outputs), (3, 3)))
+    shape, dim = draw(shapes_around(inputs, 4 * max(inputs, outputs), (3, 3)))
     shape.pop(dim)
     return [[min(shape), max(*shape, 1), inputs]], {"output_size": [outputs], "scales": scales}
 
@@ -376,13 +429,14 @@ def slice_backward_args(draw, dtype, floats):
     step = draw(st.sampled_from([1, 1, 2, 3, 8, None, -1, -2, 2**63 - 1]) | st.integers(1, length))
     shape = list(sizes)
     shape[dim] = len(range(length)[start:end:step])
+    assume(shape[dim] or not draw(nearly_always))
     options = {"input_sizes": sizes, "dim": dim, "start": start, "end": end, "step": step}
     return [draw(broadcasting_to(shape))], options
 
 
 @st.composite
 def unfold_backward_args(draw, dtype, floats):
-    size = draw(lengths(40 if INTERPRETED else 520, shortest=0))
+    size = draw(lengths(40 if INTERPRETED else 520)) * draw(nearly_always)
     step = draw(st.sampled_from([1, 2, 3, 8, 10, size or 1]) | lengths(size + 20))
     windows = draw(lengths(ELEMENTS // 16 // max(size, step)))
     length = (windows - 1) * step + size + draw(st.integers(0, step - 1))
@@ -473,11 +527,11 @@ OPS = {
 def cases(draw, op, dtype, file):
     shapes, options = draw(OPS[op][0](dtype, FLOATS[file]))
     wild = op.endswith("softmax") and draw(st.booleans())
-    knobs = [knob for knob in KNOBS if file == "nvidia" and draw(rarely) != (knob == "_SMALL")]
+    knobs = [knob for knob in KNOBS if file == "nvidia" and draw(st.booleans())]
     return Case(
         op, shapes, options, dtype,
         layouts=tuple(draw(layouts(len(shape))) for shape in shapes),
-        special=draw(st.sampled_from([(), (), (-0.0,), (-inf,), (inf, nan), (inf, -inf)])),
+        special=draw(st.sampled_from(SPECIALS)),
         scale=draw(st.sampled_from([30.0, 1e3])) if wild else 1.0,
         shift=draw(st.sampled_from([0.0, -3e4, 3e4 if dtype == float16 else 1e7])) * wild,
         seed=draw(st.integers(0, 2**32)),
@@ -486,15 +540,19 @@ def cases(draw, op, dtype, file):
 
 
 def bits(x):
-    x = x.resolve_neg().cpu().contiguous().flatten()
-    return x.where(~x.isnan(), nan).view(torch.uint8) if x.is_floating_point() else x
+    integer = getattr(torch, f"int{8 * x.itemsize}")
+    return x.where(~x.isnan(), nan).view(integer) if x.is_floating_point() else x
+
+
+def assert_same(got, wanted, problem="elements lack the bits that they should have"):
+    got, wanted = (x.resolve_neg().cpu() for x in (got, wanted))
+    assert_none(bits(got) != bits(wanted), problem, got, wanted)
 
 
 def assert_right(result, expected, terms, sum_error=16 * 2**-23):
-    assert result.shape == expected.shape
+    assert result.shape == expected.shape, f"the result has {result.shape}, not {expected.shape}"
     if terms is None:
-        assert torch.equal(bits(result), bits(expected.to(result.dtype)))
-        return
+        return assert_same(result, expected.to(result.dtype))
     result, info = result.cpu(), torch.finfo(result.dtype)
     rounding = 1.0 if INTERPRETED and result.dtype == bfloat16 else 0.501  # there it truncates
     bound = rounding * info.eps * expected.abs() + sum_error * terms
@@ -503,12 +561,48 @@ def assert_right(result, expected, terms, sum_error=16 * 2**-23):
     at_most = (expected + expected.sign() * sum_error * terms).to(result.dtype)
     same |= expected.isfinite() & result.isinf() & (result == at_most)  # on the brink of overflow
     wrong = ~(same | (expected.isfinite() & ((result.double() - expected).abs() <= bound)))
-    assert not wrong.any(), f"{result[wrong][:4].tolist()} should be {expected[wrong][:4].tolist()}"
+    assert_none(wrong, "elements are not what they should be", result, expected)
 
 
 def check(case, file, inputs=None):
-    """Everything that holds for every call. Returns the kernel paths that it took."""
+    """Returns the kernel paths that a call took, or fails with a report on whatever went wrong."""
     inputs = inputs or case.inputs()
+    LAUNCHES.clear()
+    try:
+        return check_call(case, file, inputs)
+    except Exception as error:
+        cause = error
+        while cause.__cause__:  # the interpreter wraps it once for each helper
+            cause = cause.__cause__
+        lines = [
+            f"kernels_{file}.py fails gemskit.{case.op}(*inputs, **{case.options})",
+            *(f"  input   {describe(x)}" for x in inputs),
+            f"  knobs   {case.knobs}",
+            *(f"  kernel  {launch}" for launch in dict.fromkeys(LAUNCHES)),
+            f"{type(cause).__name__}: {cause}",
+            *re.findall(r'.*kernels_\w+.py", line.*\n.*', traceback.format_exc()),
+            AS_A_TEST.format(case, file) if case.shapes else "",
+        ]
+        surprise = None if isinstance(cause, AssertionError) else error  # keeps its traceback
+        raise AssertionError("\n".join(lines)) from surprise
+
+
+AS_A_TEST = """
+# To repeat it, paste this into a new test file, or the function alone into test_gemskit.py.
+from test_gemskit import Case, Layout, check, inf, nan, torch
+
+def test_{0.op}_as_fuzzed():
+    case = {0}
+    inputs = case.inputs()
+    check(case, {1!r}, inputs)  # compares gemskit.{0.op}(*inputs, **case.options) with aten"""
+
+
+def describe(x):
+    return f"{x.dtype}, shape {tuple(x.shape)}, strides {x.stride()}, offset {x.storage_offset()}"
+
+
+def check_call(case, file, inputs):
+    """Everything that holds for every call."""
     before = [x.resolve_neg().to("cpu", copy=True) for x in inputs]
     wide = [x.double() if x.is_floating_point() else x for x in before]
     expected, terms = OPS[case.op][1](*wide, **case.options)
@@ -524,17 +618,18 @@ def check(case, file, inputs=None):
         op = functools.partial(getattr(gemskit, case.op), *inputs, **case.options)
         result = op()
         if not INTERPRETED:  # this one takes the cached launch, and may order its programs anew
-            assert torch.equal(bits(op()), bits(result)), "a second call gave other bits"
+            assert_same(op(), result, "elements had other bits in a second call")
 
     dtype = case.options.get("dtype") or case.options.get("input_dtype") or case.dtype
-    assert (result.dtype, result.device) == (dtype, inputs[0].device)
-    assert result.is_contiguous()
+    form = result.dtype, result.device, result.is_contiguous()
+    assert form == (dtype, inputs[0].device, True), f"the result is {describe(result)}"
     # Roundings mostly cancel, but those of n equal terms add up, in the float64 reference too.
     repeats = max([0, *(x.size(d) for x in inputs for d in range(x.dim()) if not x.stride(d))])
     longest = max([0, *(size for x in inputs for size in x.shape)])
     sum_error = (16 + longest / 2) * 2**-52 if dtype == float64 else (16 + repeats / 2) * 2**-23
     assert_right(result, expected, terms, sum_error)
-    assert all(map(torch.equal, map(bits, inputs), map(bits, before))), "an input was changed"
+    for x, was in zip(inputs, before, strict=True):
+        assert_same(x, was, "elements of an input were changed")
     return paths
 
 
@@ -551,6 +646,49 @@ if "nvidia" in FILES:
 def test_matches_aten(file, op, dtype):
     with served_by(file, op) as paths:
         for_all(cases(op, dtype, file), lambda case: paths.extend(check(case, file)))
+
+
+@st.composite
+def rows_among_others(draw, op, dtype):
+    """A batch, one row's place in it, the -inf after each row, and whether the kernel widens."""
+    length = draw(lengths() if INTERPRETED else lengths() | st.integers(2**20, 2**22))
+    # On a GPU, batches lie on both sides of 8 MiB. The interpreter needs the knob for that.
+    most = (2 * ELEMENTS if INTERPRETED else 2**24) // length
+    rows = draw(st.integers(1, min(most, 20)) | st.just(min(most, 20) if INTERPRETED else most))
+    gaps = draw(st.sampled_from([(1, 0), (1, 0), (1, 1), (1, 8)]))
+    case = Case(
+        op, [[rows, length]], {}, dtype,
+        layouts=(Layout(steps=((1, 0), gaps), offset=draw(st.sampled_from([0, 1]))),),
+        special=draw(st.sampled_from([(), (), (), (-inf,), (nan,)])),
+        scale=draw(st.sampled_from([1.0, 4.0, 30.0])),
+        seed=draw(st.integers(0, 2**32)),
+        knobs=tuple(knob for knob in ("_SMALL", "_INT32_REACH") if draw(st.booleans())),
+    )  # fmt: skip
+    room = min(16384, most * length // rows) - length
+    padding = draw(st.just(0) | lengths(room)) if room > 0 else 0
+    return case, draw(st.integers(0, rows - 1)), padding, draw(st.booleans())
+
+
+def check_bits(case, place, padding=0, widened=False, **knobs):
+    [x], knobs = case.inputs(), knobs | ({"_PATIENCE": 1} if INTERPRETED else {})
+    with served_by("nvidia", case.op, **knobs):
+        op = getattr(gemskit, case.op)
+        alone = op(x[place].float() if widened else x[place].clone())
+    with served_by("nvidia", case.op, **knobs, **{knob: KNOBS[knob] for knob in case.knobs}):
+        padded = torch.nn.functional.pad(x, (0, padding), value=-inf) if padding else x
+        among_others = op(padded, dtype=alone.dtype)[place, : len(alone)]
+    assert_same(among_others, alone)
+
+
+@only_nvidia
+@pytest.mark.parametrize("dtype", [float16, bfloat16, float32], ids=str)
+@pytest.mark.parametrize("op", ["softmax", "log_softmax"])
+def test_a_row_has_the_same_bits_wherever_it_stands(op, dtype):
+    for_all(rows_among_others(op, dtype), lambda example: check_bits(*example))
+    check_bits(Case(op, [[3, 1000]], {}, dtype, scale=4.0), 2, padding=37, widened=True)
+    odd = Case(op, [[2, 25001]], {}, dtype, scale=4.0)  # its two rows are peeled differently
+    check_bits(odd, 1, widened=True)
+    check_bits(odd, 1, widened=True, _multiprocessors=KNOBS["_multiprocessors"])
 
 
 def each_row(table, name):
@@ -631,8 +769,8 @@ PATHS = [
     ("addmv bias", transposed("addmv", [[1001], [1001, 9], [9]], {})),
     ("addmv bias peel", Case("addmv", [[], [37, 2001], [2001]], {}, float16)),
     ("addmv bias peel", Case("addmv", [[9], [9, 1024], [1024]], {}, layouts=CROPPED)),
-    ("addmv_parts", Case("addmv", [[], [3, 4104], [4104]], {}, float16)),
-    ("addmv_parts peel", Case("addmv", [[9], [9, 4101], [4101]], {"beta": -2, "alpha": 3})),
+    ("addmv", Case("addmv", [[], [3, 4104], [4104]], {}, float16)),
+    ("addmv peel", Case("addmv", [[9], [9, 4101], [4101]], {"beta": -2, "alpha": 3})),
     ("addmv_total", transposed("addmv", [[72], [72, 1100], [1100]], {"beta": 0})),
     *zip(STRETCHED, stretch([2, 3, 200], 345), strict=True),
     *zip(STRETCHED, stretch([1, 5, 28], 4), strict=True),
@@ -667,7 +805,7 @@ def test_every_path(file, row):
     path, case = PATHS[row]
     if case.dtype not in FLOATS[file]:
         case = dataclasses.replace(case, dtype=float16)
-    paths = [taken.replace(" log", "") for taken in check(case, file)]
+    paths = [taken.replace(" log", "").replace(" exact", "") for taken in check(case, file)]
     assert file != "nvidia" or path in paths, f"it took {paths}, not {path!r}"
 
 
@@ -684,7 +822,7 @@ DIFFERENTIATED = [
 ]
 
 
-@pytest.mark.skipif("nvidia" not in FILES, reason="only kernels_nvidia.py takes float64")
+@only_nvidia
 @each_row(DIFFERENTIATED, lambda case: case.op)
 def test_gradients_of_every_order(row):
     case = dataclasses.replace(DIFFERENTIATED[row], dtype=float64)
@@ -719,6 +857,7 @@ KNOWN = [  # op, arguments, keywords, result
     ("softmax", [tensor([[-inf, -inf], [inf, 0], [nan, 0], [-inf, 0]])], {},
      [[nan] * 2] * 3 + [[0, 1]]),
     ("softmax", [tensor([-inf] * 131070 + [0, 0])], {}, [0] * 131070 + [0.5, 0.5]),
+    ("softmax", [tensor([0] * 20000 + [nan])], {}, [nan] * 20001),
     ("softmax", [tensor([0.0, 1, 2]) - 1e7], {}, [0.09003057, 0.24472847, 0.66524096]),
     ("softmax", [tensor([LOW] * 4)], {}, [0.25] * 4),
     ("softmax", [tensor([0, 1e300], dtype=float64)], {}, [0, 1]),
@@ -796,6 +935,13 @@ def test_known_answer(file, row):
 
 
 @each_file
+def test_the_parts_of_a_half_row_sum_in_float32(file):
+    mat = CANCELLING[None].to(DEVICE) * 64  # any 128 neighbours overflow float16
+    with served_by(file, "addmv"):
+        assert gemskit.addmv(mat[0, 0], mat, torch.ones_like(mat[0])) == 512
+
+
+@each_file
 def test_overlapping_half_windows_sum_in_float32(file):
     dtype = bfloat16 if bfloat16 in FLOATS[file] else float16
     grad = torch.full((300, 300), 1 if dtype == bfloat16 else 15, dtype=dtype, device=DEVICE)
@@ -867,7 +1013,7 @@ def test_either_side_of_2_to_the_31_elements(file, rows):
 
 
 @gpu
-@pytest.mark.skipif("nvidia" not in FILES, reason="tests kernels_nvidia.py")
+@only_nvidia
 def test_one_huge_window():
     need_16_gib()
     one = ones(1, dtype=float16, device=DEVICE)
@@ -975,7 +1121,7 @@ ERRORS = [  # op, arguments, the error, words in its message
     ("upsample_nearest1d", [SIGNAL, [2, 2]], RuntimeError, "output_size"),
     ("upsample_nearest1d", [SIGNAL, 2**62], RuntimeError, "overflow"),
     ("upsample_nearest1d", [SIGNAL, 4, "2"], TypeError, "scales"),
-    *(("upsample_nearest1d", [SIGNAL, None, s], RuntimeError, "scales") for s in (nan, inf, -1)),
+    *(("upsample_nearest1d", [SIGNAL, None, s], RuntimeError, "_size") for s in (nan, inf, -1)),
     ("upsample_nearest1d_backward", [SIGNAL, 5, [1, 1, 2]], RuntimeError, r"grad_output.*5"),
     ("upsample_nearest1d_backward", [SIGNAL, 4, [1, 2]], RuntimeError, "input_size"),
     ("slice_backward", [V, [4], 0, 0, 2, 1], RuntimeError, r"grad_output.*\[3\].*\[2\]"),
@@ -1007,16 +1153,19 @@ def test_bad_input(file, row):
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @with_and_without_kernels
-def test_a_nested_tensor_is_refused(file):
-    nested = torch.nested.nested_tensor([V, V[1:]], device=DEVICE)
-    with served_by(file), pytest.raises(RuntimeError, match=r"input.*nested"):
-        gemskit.softmax(nested)
+def test_a_nested_tensor_is_refused_unless_it_is_jagged(file):
+    rows = [torch.randn(n, 3, device=DEVICE) for n in (2, 4)]
+    with served_by(file):
+        jagged = gemskit.softmax(torch.nested.nested_tensor(rows, layout=torch.jagged))
+        torch.testing.assert_close(jagged.values(), torch.cat(rows).softmax(-1))
+        with pytest.raises(RuntimeError, match=r"input.*nested"):
+            gemskit.softmax(torch.nested.nested_tensor(rows))
 
 
 BAD_OUTS = [  # out, keywords, the error, words in its message
     (zeros(4), {}, RuntimeError, r"out.*\[4\].*\[3\]"),
     (zeros(3).half(), {}, RuntimeError, "out.*float16"),
-    (zeros(1).expand(3), {}, RuntimeError, "out is expanded"),
+    (zeros(1).expand(3), {}, RuntimeError, "more than one element"),
     (zeros(3).requires_grad_(), {}, RuntimeError, "gradient"),
     (zeros(3), {"beta": "1"}, TypeError, "beta"),
     (zeros(3), {"alpha": 1j}, RuntimeError, "alpha"),
@@ -1113,28 +1262,33 @@ def answer(call):
 # ---- Fuzzing -------------------------------------------------------------------------------------
 
 SHRINKING, HUNG = 20, 300  # seconds for making a failure smaller, and for one example
+VARIANTS = 0 if INTERPRETED else 31  # of each drawn case, to get more out of its compile
 
 
 def fuzz_one_core(jobs, seconds, reports):
     """Reports (file, paths) for each example that passes, and in the end any failure as text."""
     torch.set_num_threads(1)
     deadline = failure = None
+    seeds = set()
 
     def holds(example):
         nonlocal deadline, failure
         file, case = example
         if deadline and time.monotonic() > deadline:
             raise KeyboardInterrupt  # nothing else stops hypothesis early
+        if case.seed in seeds and not failure:
+            return  # hypothesis follows each example with near copies, which find little
+        seeds.add(case.seed)
         faulthandler.dump_traceback_later(HUNG, exit=True)
         try:
-            reports.put((file, check(case, file)))
+            for call in case, *map(case.variant, range(1, VARIANTS + 1)):
+                reports.put((file, check(call, file)))
         except Exception as error:
-            if not (INTERPRETED or isinstance(error, AssertionError)):
+            if error.__cause__ and not INTERPRETED:
                 deadline = time.monotonic()  # after a fault on a GPU, every call fails
             elif not failure:
                 deadline = time.monotonic() + SHRINKING
-            command = shlex.join([sys.executable, __file__, "--call"])
-            failure = f'{traceback.format_exc()}\nAgain:\n{command} "check({case}, {file!r})"'
+            failure = traceback.format_exc()
             raise
         deadline = deadline or time.monotonic() + seconds
 
@@ -1161,13 +1315,15 @@ def fuzz(jobs, seconds, cores):
         workers.append(context.Process(target=fuzz_one_core, args=arguments, daemon=True))
         workers[-1].start()
 
-    passed, reached, start, shown = collections.Counter(), collections.Counter(), time.time(), 0
+    passed, reached = collections.Counter(), collections.Counter()
+    start, shown, launched = time.time(), 0, 0
     while any(worker.is_alive() for worker in workers) or not reports.empty():
         with contextlib.suppress(queue.Empty):
             if isinstance(report := reports.get(timeout=0.2), str):
                 return report
             file, paths = report
             passed[file] += 1
+            launched += bool(paths)
             reached.update(f"{file} {path}" for path in set(paths))
         if any(worker.exitcode for worker in workers):
             break
@@ -1178,8 +1334,7 @@ def fuzz(jobs, seconds, cores):
         return f"A worker ended with {crashes[0]}"
     for path, count in sorted(reached.items()):
         print(f"{count:8} {path}")
-    print(f"{passed.total()} examples passed: {dict(passed)}")
-    return None
+    print(f"{passed.total()} examples passed, and {launched} launched a kernel: {dict(passed)}")
 
 
 def main():

@@ -1,13 +1,15 @@
 """Verify, then time, gemskit and its peers on a GPU. docs/performance.md has the method.
 
 workloads  share of copy on the rows of workloads.jsonl (the default)
-random     the same, beside aten, on calls drawn from a seed
+random     the same, beside aten, on calls drawn from a seed: large, log_softmax, small, lopsided
 sweeps     the same over lengths, aspect ratios, stretch ratios, steps and windows
-host       wall time of an eager call on a small input
+host       wall time of an eager call on a small input, and on a sampler's few long rows
 compiles   kernels compiled while shapes change, and the time of a first call
 scale      time and scratch memory at ten times each workload's batch
-programs   whole steps with the switch off and on; runs last, as its profiler slows later launches
+compiled   GPU time of steps under torch.compile, with aten's op, gemskit's and its kernel
+programs   whole steps with the switch off and on
 
+The last two run last, as their profiler slows later launches.
 A wrong result or an error costs only its own row, and makes the exit status 1.
 """
 
@@ -23,23 +25,26 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-import compiles
-import draw
-import host
-import measure
-import prepare
-import programs
-import report
-import sweeps
 import torch
 import triton
-import workloads
-from measure import Row
-from peers import PEERS
-from prepare import Task
-from workloads import Workload
 
 import gemskit
+from benchmark import (
+    compiled,
+    compiles,
+    draw,
+    host,
+    measure,
+    prepare,
+    programs,
+    report,
+    sweeps,
+    workloads,
+)
+from benchmark.measure import Row
+from benchmark.peers import PEERS
+from benchmark.prepare import Task
+from benchmark.workloads import Workload
 
 SAVE_SECONDS = 2  # a run that is cut short loses no more than this
 
@@ -58,8 +63,12 @@ def bench_workloads(args: argparse.Namespace) -> Mode:
 
 
 def bench_random(args: argparse.Namespace) -> Mode:
-    calls = _chosen(draw.calls(args.seed, args.count, log_count=args.count // 5), args)
-    return _share_of_copy([(call, ["aten"]) for call in calls], report.random_calls)
+    calls = draw.calls(args.seed, args.count, log_count=args.count // 5)
+    calls += draw.small_calls(args.seed, args.count)
+    calls += draw.lopsided_calls(args.seed, args.count // 10)
+    # Given such a scale, aten's upsample backward skips most outputs, so its time says nothing.
+    jobs = [(call, [] if call.scales else ["aten"]) for call in _chosen(calls, args)]
+    return _share_of_copy(jobs, report.random_calls)
 
 
 def bench_sweeps(args: argparse.Namespace) -> Mode:
@@ -103,8 +112,15 @@ def bench_programs(args: argparse.Namespace) -> Mode:
     return Mode(len(names), programs.compare(names), report.table, local=warm_ups)
 
 
+def bench_compiled(args: argparse.Namespace) -> Mode:
+    names = [name for name in compiled.STEPS if re.search(args.name, name)]
+    warm_ups = [Task(compiled.warm_up, (name, way)) for name in names for way in compiled.WAYS]
+    return Mode(len(names), map(compiled.compare, names), report.table, warm_ups)
+
+
 MODES = {  # in the order in which their tasks start, the longest first
     "compiles": bench_compiles,
+    "compiled": bench_compiled,
     "workloads": bench_workloads,
     "sweeps": bench_sweeps,
     "random": bench_random,
@@ -166,9 +182,7 @@ def main() -> None:
     parser.add_argument("--name", default="", help="only names that match this regular expression")
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
     parser.add_argument("--seed", type=int, default=0, help="of the random calls")
-    parser.add_argument(
-        "--count", type=int, default=300, help="of the random calls; log_softmax's add a fifth"
-    )
+    parser.add_argument("--count", type=int, default=300, help="of the large random calls")
     parser.add_argument("--json", metavar="FILE", help="save every figure, as it comes")
     parser.add_argument("--chart", metavar="FILE", help="draw the row-length sweep (matplotlib)")
     args = parser.parse_args()
@@ -193,7 +207,7 @@ def main() -> None:
     print(f"backend {gemskit.backend('cuda')}, prepared in {time.perf_counter() - start:.0f} s")
     results: Row = {"card": card, "torch": torch.__version__, "triton": triton.__version__}
     results["seed"] = args.seed
-    order = sorted(dict.fromkeys(args.modes), key=lambda name: name == "programs")
+    order = sorted(dict.fromkeys(args.modes), key=lambda name: name in ("compiled", "programs"))
     passed = [run(name, modes[name], results, args.json) for name in order if name in modes]
     sys.exit(not all(passed))
 

@@ -24,11 +24,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import torch
 import triton
 import triton.language as tl
-import workloads
 from triton.backends.compiler import GPUTarget
 from triton.language.extra.cuda import libdevice
 
 import gemskit
+from benchmark import workloads
 
 H100 = 90  # the card that the tiles were tuned on
 

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from measure import Row
+from benchmark.measure import Row
 
 _CALL = ("op", "dtype", "layout", "shape")
-_OPTIONS = ("dim", "output_size", "start", "end", "size", "step")
+_OPTIONS = ("dim", "output_size", "scales", "start", "end", "size", "step")
 
 
 def progress(items: Sequence[Any], label: str) -> Iterator[Any]:

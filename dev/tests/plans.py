@@ -1,8 +1,9 @@
 """What kernels_nvidia.py plans and compiles, found without a GPU. Prints JSON for test_nvidia.py.
 
-python dev/plans.py limits [--arch 80]   a seeded sample, with each kernel's largest tiles
-python dev/plans.py ptx                  a few workloads, whose PTX the tests read
-python dev/plans.py variants             how many kernels a changing size would compile
+python dev/tests/plans.py limits ARCH DTYPE... a seeded sample, with each kernel's largest tiles
+python dev/tests/plans.py ptx                  a few workloads, whose PTX the tests read
+python dev/tests/plans.py floats               the type of a float argument
+python dev/tests/plans.py variants             how many kernels a changing size would compile
 """
 
 import argparse
@@ -10,20 +11,21 @@ import dataclasses
 import json
 import math
 import random
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import offline  # first: it turns Triton's interpreter off, and finds gemskit
 
 # isort: split
-import draw
-import workloads
-from workloads import Workload
-
 import gemskit
+from benchmark import draw, workloads
+from benchmark.workloads import Workload
 
-DTYPES = ["float16", "bfloat16", "float32", "float64"]
 READ = {"attention", "vocab-50257", "tall", "odd", "x2", "rope-half", "patchtst", "image-patches"}
 
 
@@ -42,7 +44,7 @@ def tiles_of(workload: Workload) -> list[tuple[str, int]]:
     return found
 
 
-def sample() -> list[Workload]:
+def sample(dtypes: list[str]) -> list[Workload]:
     """For each kernel and dtype the call with the largest tile, and a few calls besides.
 
     Among equals a transposed call wins, since its tile passes through shared memory.
@@ -53,7 +55,7 @@ def sample() -> list[Workload]:
     calls = [
         dataclasses.replace(call, dtype=dtype, half_to_float=False)
         for call in calls
-        for dtype in DTYPES
+        for dtype in dtypes
     ]
     largest: dict[tuple[str, str], tuple[tuple[int, bool], Workload]] = {}
     for call in calls:
@@ -61,11 +63,11 @@ def sample() -> list[Workload]:
             rank = elements, call.layout in ("swapped", "channels_last")
             if (kernel, call.dtype) not in largest or rank > largest[kernel, call.dtype][0]:
                 largest[kernel, call.dtype] = rank, call
-    return [call for _, call in largest.values()] + random.Random(0).sample(calls, 8)
+    return [call for _, call in largest.values()] + random.Random(0).sample(calls, 2 * len(dtypes))
 
 
-def limits(arch: int) -> Iterator[dict[str, Any]]:
-    for call in sample():
+def limits(arch: int, dtypes: list[str]) -> Iterator[dict[str, Any]]:
+    for call in sample(dtypes):
         with offline.compile_only("nvidia", arch) as launches:
             offline.call(call)
         for launch in launches:
@@ -83,6 +85,16 @@ def ptx() -> dict[str, str]:
         f"{call.op} {call.name}": launch.compiled.asm["ptx"]
         for call, launch in zip(chosen, launches, strict=True)
     }
+
+
+def floats() -> dict[str, str]:
+    """The type that addmv's alpha is compiled with, for each dtype."""
+    types = {}
+    for dtype in ("float16", "float32", "float64"):
+        with offline.compile_only("nvidia") as launches:
+            offline.call(Workload("addmv", "", dtype, [2, 2]))
+        types[dtype] = launches[0].compiled.asm["ttir"].split("%alpha: ")[1][:3]
+    return types
 
 
 def variants() -> dict[str, int]:
@@ -105,8 +117,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["limits", "ptx", "variants"])
-    parser.add_argument("--arch", type=int, default=offline.H100, help="a compute capability")
+    parser.add_argument("what", choices=["limits", "ptx", "floats", "variants"])
+    parser.add_argument("arch", nargs="?", type=int, help="a compute capability, such as 80")
+    parser.add_argument("dtypes", nargs="*")
     args = parser.parse_args()
-    reports = {"limits": lambda: list(limits(args.arch)), "ptx": ptx, "variants": variants}
+    reports: Any = {"ptx": ptx, "floats": floats, "variants": variants}
+    reports["limits"] = lambda: list(limits(args.arch, args.dtypes))
     print(json.dumps(reports[args.what]()))

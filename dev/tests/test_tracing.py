@@ -6,11 +6,11 @@ import warnings
 
 import pytest
 import torch
-from examples import CALLS, Module, each_op, matrix
 from torch.nn.functional import interpolate
 from torch.testing import assert_close
 
 import gemskit
+from examples import CALLS, Module, each_op, matrix
 from gemskit import softmax
 from test_gemskit import DEVICE
 

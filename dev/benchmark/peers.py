@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from workloads import Workload
+
+from benchmark.workloads import Workload
 
 Function = Callable[..., Tensor]
 

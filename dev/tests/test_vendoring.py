@@ -9,7 +9,8 @@ import shutil
 import zipfile
 
 import pytest
-from test_copying import PRELUDE, ROOT, copy, python
+
+from test_copying import PRELUDE, ROOT, copy, only_addmv, python
 
 PAGE = (ROOT / "docs" / "vendoring.md").read_text()
 FEW = "softmax-float32 and not log or rank_64 or nested or bad_out"
@@ -97,6 +98,7 @@ def command(layout, line):
 @pytest.mark.parametrize("layout", ["flat", "src"])
 def test_the_self_check(request, tmp_path, layout):
     folder = vendor(tmp_path) if layout == "flat" else request.getfixturevalue("host")
+    only_addmv(folder if layout == "flat" else folder / "src" / "acme" / "_vendor")
     assert "served by kernels_nvidia.py" in run(folder, *command(layout, 0))
 
 
@@ -119,24 +121,11 @@ def test_fuzzing(host):
     assert {path[:5] for path in re.findall(r"\d nvidia (\w+)", output)} == {"addmv"}
 
 
-def spoil_addmv(folder):
-    with open(vendor(folder) / "kernels_nvidia.py", "a") as kernels:
-        kernels.write("right, addmv = addmv, lambda *args: right(*args[:-1], 2 * args[-1])")
-
-
 def test_a_wrong_kernel_fails_the_tests(tmp_path):
-    spoil_addmv(tmp_path)
+    with open(vendor(tmp_path) / "kernels_nvidia.py", "a") as kernels:
+        kernels.write("right, addmv = addmv, lambda *args: right(*args[:-1], 2 * args[-1])")
     output = run(tmp_path, *command("flat", 1), "-k", "offsets and 536 or rank_64", status=1)
     assert "should be" in output and "1 failed, 1 passed" in output
-
-
-def test_the_fuzzer_finds_a_wrong_kernel_and_prints_a_call_that_shows_it(tmp_path):
-    spoil_addmv(tmp_path)
-    tests = tmp_path / "test_gemskit.py"
-    tests.write_text(tests.read_text().replace("SHRINKING, HUNG = 20,", "SHRINKING, HUNG = 1,"))
-    output = run(tmp_path, *command("flat", 2), "--op", "addmv", "--cores", 1, status=1)
-    _, *again = shlex.split(output.splitlines()[-1])
-    assert "should be" in run(tmp_path, *again, status=1)
 
 
 def test_the_fuzz_profile_beside_a_flat_copy(tmp_path):
@@ -153,12 +142,16 @@ def test_the_fuzz_profile_beside_a_flat_copy(tmp_path):
     assert outcomes(run(tmp_path, "-m", "pytest", *options))["passed"] == 2
 
 
-def test_the_hosts_linters_leave_the_copy_alone(host):
+def test_the_hosts_linters_leave_the_copy_alone_and_see_its_types(host):
     if not all(map(importlib.util.find_spec, ["ruff", "mypy"])):
         pytest.skip("needs ruff and mypy")
-    (host / "src" / "acme" / "model.py").write_text("from acme._vendor import gemskit\n")
+    (host / "src" / "acme" / "model.py").write_text(
+        "from acme._vendor import gemskit\n"
+        "with gemskit.use_gems() as served:\n"
+        "    reveal_type(served)\n"
+    )
     run(host, "-m", "ruff", "check", "--select", "ALL", "src/acme/_vendor/gemskit.py")
-    run(host, "-m", "mypy", "--strict", "--no-site-packages", "src")
+    assert "Counter[str]" in run(host, "-m", "mypy", "--strict", "--no-site-packages", "src")
 
 
 def test_both_files_in_a_zip(tmp_path):

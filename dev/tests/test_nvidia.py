@@ -1,5 +1,6 @@
 """kernels_nvidia.py on cards that are not here, in its PTX, and in the ways that it launches."""
 
+import ast
 import concurrent.futures
 import functools
 import json
@@ -13,10 +14,11 @@ from unittest import mock
 
 import pytest
 import torch
-from examples import ROOT, each_op, matrix
+import triton
 from torch.testing import assert_close
 
 import gemskit
+from examples import CALLS, ROOT, each_op, matrix
 from test_gemskit import DEVICE, FLOATS, gpu, served_by
 
 KERNELS = set(re.findall(r"def (_gemskit_(?!trial)\w+)", (ROOT / "kernels_nvidia.py").read_text()))
@@ -24,14 +26,23 @@ KERNELS = set(re.findall(r"def (_gemskit_(?!trial)\w+)", (ROOT / "kernels_nvidia
 
 @functools.cache
 def plans(*args):
-    command = [sys.executable, ROOT / "dev/plans.py", *args]
+    command = [sys.executable, ROOT / "dev/tests/plans.py", *args]
     return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
 
 
-@pytest.mark.parametrize("arch", [75, 80, 89, 90, 120])
+CARDS = {  # only the first has as little as 64 KB. The others share out the dtypes
+    "75": ["float16", "bfloat16", "float32", "float64"],
+    "80": ["bfloat16"],
+    "89": ["float16"],
+    "90": ["float32"],
+    "120": ["bfloat16", "float64"],
+}
+
+
+@pytest.mark.parametrize("arch", CARDS)
 def test_every_kernel_fits_a_card_with_64_kb_of_shared_memory(arch):
-    launches = plans("limits", "--arch", str(arch))
-    assert len({(x["kernel"], x["dtype"]) for x in launches}) == 4 * len(KERNELS)
+    launches = plans("limits", arch, *CARDS[arch])
+    assert len({(x["kernel"], x["dtype"]) for x in launches}) == len(CARDS[arch]) * len(KERNELS)
     assert [x for x in launches if x["shared"] > 64 * 1024 or x["threads"] > 1024] == []
 
 
@@ -117,6 +128,42 @@ def test_a_single_input_with_many_readers_is_not_left_to_one_program():
     assert programs >= 32 and tile.sides[2] == 32
 
 
+def test_every_cache_is_bounded():
+    for module in gemskit._load("nvidia"), gemskit:
+        caches = [x for x in vars(module).values() if hasattr(x, "cache_info")]
+        assert caches and all(cache.cache_info().maxsize for cache in caches)
+
+
+def test_long_rows_are_planned_for_the_tensors_own_gpu():
+    kernels, x = gemskit._load("nvidia"), torch.empty(1, 2**22, device="meta")
+    sizes = {0: 132, 1: 20}
+    with (
+        mock.patch.object(torch.Tensor, "device", torch.device("cuda", 1)),
+        mock.patch.object(torch.cuda, "get_device_properties") as properties,
+        mock.patch.object(kernels, "_bind") as bind,
+    ):
+        properties.side_effect = lambda gpu: mock.Mock(multi_processor_count=sizes[gpu.index])
+        kernels.softmax(x, 1, x.dtype)
+    assert bind.call_args.kwargs["parts"] == 20
+
+
+def test_a_float_argument_has_the_type_of_the_sums():
+    assert plans("floats") == {"float16": "f32", "float32": "f32", "float64": "f64"}
+
+
+@pytest.mark.parametrize("file", FLOATS)
+def test_no_parameter_of_a_kernel_has_both_a_default_and_an_annotation(file):
+    """Triton 3.6 makes an invalid syntax tree of one, which Python 3.15 refuses."""
+    for node in ast.walk(ast.parse((ROOT / f"kernels_{file}.py").read_text())):
+        if isinstance(node, ast.FunctionDef) and re.search("jit|_kernel", str(decorators(node))):
+            defaulted = node.args.args[len(node.args.args) - len(node.args.defaults) :]
+            assert not any(arg.annotation for arg in defaulted), node.name
+
+
+def decorators(function):
+    return list(map(ast.unparse, function.decorator_list))
+
+
 def test_a_card_before_sm_70_fails_the_trial():
     with mock.patch.object(torch.cuda, "get_device_capability", return_value=(6, 1)):
         with pytest.raises(RuntimeError, match=r"sm_61.*sm_70"):
@@ -150,6 +197,83 @@ def test_threads_that_meet_a_new_kernel_at_once(raw):
             results = list(pool.map(call, [4, 5] * 4))
         assert_close(results, [x[:4].softmax(1), x.softmax(1)] * 4)
     assert len(paths) == 8
+
+
+@gpu
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_a_call_that_is_stopped_while_its_kernel_loads_can_be_made_again(stop):
+    x = matrix()
+    with served_by("nvidia", "softmax", _compiled={}):
+        with mock.patch.object(triton.runtime.driver.active.utils, "load_binary", side_effect=stop):
+            with pytest.raises(stop):
+                gemskit.softmax(x)
+        assert_close(gemskit.softmax(x), x.softmax(1))
+
+
+@gpu
+@pytest.mark.parametrize("name", ["launch_enter_hook", "launch_exit_hook"])
+def test_a_hook_hears_each_launch_while_it_is_set(name, paths):
+    x, heard, hooks = matrix(), [], getattr(triton.knobs.runtime, name)
+    gemskit.softmax(x)
+    hooks.add(hook := lambda launch: heard.append(launch.get()["name"]))
+    try:
+        assert_close(gemskit.softmax(x), x.softmax(1))
+    finally:
+        hooks.remove(hook)
+    gemskit.softmax(x)
+    assert heard == ["_gemskit_softmax_resident"]
+
+
+@gpu
+def test_debug_mode_reaches_the_kernels(monkeypatch):
+    monkeypatch.setattr(triton.knobs.runtime, "debug", True)
+    with served_by("nvidia", "slice_backward", _compiled=(compiled := {})):
+        ours, theirs = CALLS["slice_backward"]
+        assert_close(ours(x := matrix()), theirs(x))
+    assert [kernel.metadata.debug for kernel in compiled.values()] == [True]
+
+
+@gpu
+def test_a_fork_of_triton_with_another_launcher_gets_the_public_launch(monkeypatch):
+    class Launcher(triton.runtime.driver.active.launcher_cls):
+        def __init__(self, *args):
+            self.stock = Launcher.__base__(*args)
+            vars(self).update(vars(self.stock), launch=lambda one_argument: None)
+
+        def __call__(self, *args):
+            self.stock(*args)
+
+    monkeypatch.setattr(triton.runtime.driver.active, "launcher_cls", Launcher)
+    x = matrix()
+    with served_by("nvidia", "softmax", _compiled={}, _RAW_LAUNCH=True):
+        gemskit._load("nvidia").trial(tried := torch.zeros(64, device=DEVICE))
+        assert_close(gemskit.softmax(x), x.softmax(1))
+    assert tried.sum() == 2
+
+
+@gpu
+@pytest.mark.parametrize("length", [3, 20000])
+def test_bfloat16_keeps_its_smallest_probabilities(length, paths):
+    """Flushed to 0, one would make this gradient NaN."""
+    logits = torch.full((length,), -89.0, dtype=torch.bfloat16, device=DEVICE)
+    logits[:2], teacher = torch.tensor([0, -1]), torch.zeros_like(logits)
+    teacher[:2] = 0.5
+    probs = gemskit.softmax(logits.requires_grad_())
+    assert probs.all() and torch.equal(probs, logits.softmax(0))
+    torch.nn.functional.kl_div(probs.log(), teacher, reduction="sum").backward()
+    assert logits.grad.isfinite().all()
+
+
+@gpu
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_a_rows_bits_under_the_switch(name, paths):
+    x, half, op = matrix(10000, 4096), matrix(32, 100).half(), getattr(torch, name)
+    padded = torch.nn.functional.pad(x[:256, :1000], (0, 37), value=-math.inf)
+    with gemskit.use_gems() as served:
+        assert torch.equal(op(x[:64], -1), op(x, -1)[:64])
+        assert torch.equal(op(x[:256, :1000], -1), op(padded, -1)[:, :1000])
+        assert torch.equal(op(half, -1, torch.float32), op(half.float(), -1))
+    assert served == {name: 6}
 
 
 @gpu

@@ -1,5 +1,6 @@
 """Direct calls among PyTorch's own machinery: compilers, transforms, autocast, graphs, streams."""
 
+import collections
 import concurrent.futures
 import contextlib
 import gc
@@ -9,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from examples import CALLS, ROOT, Module, each_op, matrix, python, weighted, with_gradient
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounter
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -18,32 +19,101 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import gemskit
-from test_gemskit import DEVICE, INTERPRETED, gpu
+from examples import CALLS, ROOT, Module, each_op, matrix, python, weighted, with_gradient
+from test_gemskit import DEVICE, INTERPRETED, OPS, assert_right, gpu, served_by, unfold
 
 
 def test_every_op_has_an_example():
     assert list(CALLS) == list(gemskit._OPS)
 
 
-@each_op
+# A compiler does better with the other ops if it can see into them.
+OPAQUE = ["addmv", "upsample_nearest1d", "upsample_nearest1d_backward"]
+each_name = pytest.mark.parametrize("name", CALLS)
+
+
+@each_name
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_compile(ours, theirs, dynamic, paths):
+def test_compile(name, dynamic, paths):
+    ours, theirs = CALLS[name]
     compiled = torch.compile(ours, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     for shape in [(5, 8), (7, 12), (9, 20)][: 3 if dynamic else 1]:
         with torch.compiler.set_stance("fail_on_recompile" if shape != (5, 8) else "default"):
             x = matrix(*shape, requires_grad=True)
             assert_close(with_gradient(compiled, x), with_gradient(theirs, x))
-    assert paths
+    assert bool(paths) == (name in OPAQUE)
 
 
-def test_inductor_runs_the_kernels_forward_and_backward(paths):
-    def total(side):
-        return lambda x: sum(weighted(pair[side](x)) for pair in CALLS.values())
+def test_inductor_runs_the_kernels_that_it_should_forward_and_backward(paths):
+    def total(side, softmax):
+        calls = [softmax, *(pair[side] for pair in CALLS.values())]
+        return lambda x: sum(weighted(call(x)) for call in calls)
 
-    x = matrix(requires_grad=True)
-    result = with_gradient(torch.compile(total(0), fullgraph=True), x)
-    assert_close(result, with_gradient(total(1), x), rtol=1e-5, atol=1e-4)
-    assert len(paths) > len(CALLS)
+    x, ours = matrix(requires_grad=True), total(0, lambda x: torch.ops.gemskit.softmax(x, 0, None))
+    result = with_gradient(torch.compile(ours, fullgraph=True), x)
+    assert_close(result, with_gradient(total(1, lambda x: x.softmax(0)), x), rtol=1e-5, atol=1e-4)
+    families = collections.Counter(path.split("_")[0].split()[0] for path in paths)
+    assert families == {"softmax": 2, "addmv": 2, "upsample": 4}
+
+
+def graph_of(function, *inputs):
+    """The names of the ops that a compiler gets, and the result."""
+    names = []
+
+    def record(module, _):
+        names.extend(str(node.target) for node in module.graph.nodes if node.op == "call_function")
+        return module
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=record)
+    return names, torch.compile(function, fullgraph=True, backend=backend)(*inputs)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_a_compiler_sees_the_graph_that_atens_op_gives(name):
+    def graph(library):
+        return graph_of(lambda x: getattr(library, name)(x / 8, -1, torch.float32), matrix().half())
+
+    assert graph(gemskit)[0] == graph(torch)[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "sizes, dim, size, step, fused",
+    [
+        ([3, 41], 1, 16, 2, True),
+        ([23, 3], 0, 7, 3, True),
+        ([2, 22, 3], -2, 3, 5, True),
+        ([4], 0, 4, 9, True),
+        ([3, 41], 1, 17, 2, False),
+    ],
+)
+def test_compiled_windows_are_summed_in_float32_and_in_order(sizes, dim, size, step, fused, dtype):
+    """Inductor would add aten's atomically."""
+    case = unfold(sizes, dim, size, step, dtype)
+    [dy], options = case.inputs(), case.options
+    with served_by("nvidia"):
+        names, result = graph_of(lambda dy: gemskit.unfold_backward(dy, **options), dy)
+    assert_right(result, *OPS[case.op][1](dy.cpu().double(), **options))
+    opaque = [name for name in names if "unfold_backward" in name]
+    assert opaque == ([] if fused else ["gemskit.unfold_backward.default"])
+
+
+@pytest.mark.parametrize(
+    "call, error",
+    [
+        (lambda x: gemskit.softmax(x, 2), IndexError),
+        (lambda x: gemskit.log_softmax(x, 1.0), TypeError),
+        (lambda x: gemskit.softmax(x.long()), RuntimeError),
+        (lambda x: gemskit.slice_backward(x, [5, 8], 1, 0, 8, 0), ValueError),
+        (lambda x: gemskit.unfold_backward(x, [20], 0, 8, 1), RuntimeError),
+    ],
+)
+def test_compiled_code_raises_the_documented_error(call, error, paths):
+    with pytest.raises(error):
+        torch.compile(call, backend="aot_eager")(matrix())
 
 
 def test_compile_with_out_and_dtype(paths):
@@ -54,7 +124,7 @@ def test_compile_with_out_and_dtype(paths):
     x, out = matrix(), torch.empty(5, device=DEVICE)
     result = torch.compile(step, fullgraph=True, backend="aot_eager")(x, out)
     assert_close((result, out), (x.half().float().softmax(-1), torch.addmv(x[:, 0], x, x[0])))
-    assert len(paths) == 2
+    assert paths == ["addmv bias"]
 
 
 def test_compile_with_numbers_that_change(paths):
@@ -91,16 +161,16 @@ def test_compile_around_a_number_that_breaks_the_graph(paths):
     assert len(paths) == 3
 
 
-@each_op
+@each_name
 @pytest.mark.parametrize("strict", [False, True])
-def test_export(ours, theirs, strict, paths):
-    rows = {"x": {0: torch.export.Dim("rows", min=3)}}
-    if ours is CALLS["upsample_nearest1d_backward"][0] and not strict:
+def test_export(name, strict, paths):
+    (ours, theirs), rows = CALLS[name], {"x": {0: torch.export.Dim("rows", min=3)}}
+    if name == "upsample_nearest1d_backward" and not strict:
         rows = None  # aten's own op cannot take symbolic sizes there
     exported = torch.export.export(Module(ours), (matrix(),), dynamic_shapes=rows, strict=strict)
     x = matrix(rows=11 if rows else 5)
     assert_close(exported.module()(x), theirs(x))
-    assert bool(paths) == strict
+    assert bool(paths) == (strict and name in OPAQUE)
 
 
 def test_registered_schemas_never_change():
@@ -124,6 +194,8 @@ def test_registered_schemas_never_change():
 EXPORT = """
 import sys, torch, gemskit
 
+LOG = hasattr(gemskit, "log_softmax")
+
 class Model(torch.nn.Module):
     def forward(self, x):
         y = gemskit.softmax(x.half(), -1, torch.float32)
@@ -135,7 +207,7 @@ class Model(torch.nn.Module):
             gemskit.upsample_nearest1d_backward(x[None], 8, [1, 5, 4]),
             gemskit.slice_backward(x, [5, 16], -1, None, None, -2),
             gemskit.unfold_backward(x, [16], 0, 8, 2),
-        )
+        ) + ((gemskit.log_softmax_backward(x, gemskit.log_softmax(x), 1),) if LOG else ())
 
 x = torch.arange(40.0, device=sys.argv[1]).cos().view(5, 8)
 torch.export.save(torch.export.export(Model(), (x,), strict=True), "program.pt2")
@@ -143,8 +215,9 @@ torch.save((x, Model()(x)), "values.pt")
 """
 
 
-def test_a_program_exported_with_the_first_release_loads_and_runs(tmp_path, paths):
-    release = subprocess.run(["git", "show", "048de14:gemskit.py"], cwd=ROOT, capture_output=True)
+@pytest.mark.parametrize("commit", ["048de14", "f3dd4e6"])
+def test_a_program_exported_with_a_release_loads_and_runs(commit, tmp_path, paths):
+    release = subprocess.run(["git", "show", f"{commit}:gemskit.py"], cwd=ROOT, capture_output=True)
     if release.returncode:
         pytest.skip("needs the repository's history")
     (tmp_path / "gemskit.py").write_bytes(release.stdout)
@@ -154,17 +227,25 @@ def test_a_program_exported_with_the_first_release_loads_and_runs(tmp_path, path
     assert len(paths) >= len(expected)
 
 
-@pytest.mark.parametrize("name", CALLS)
+def registered(name, x):
+    """An example as a graph of torch.ops.gemskit.<name>, as a program may have been exported."""
+    graph = make_fx(CALLS[name][0])(x.detach().cos())
+    assert f"gemskit.{name}.default" in graph.code
+    return graph
+
+
+@each_name
 def test_opcheck(name, paths):
-    op, recorded = gemskit._OPS[name], []
-
-    def record(_, tensors, *options):
-        recorded.extend(op.describe(*tensors, *options).args)
-
-    with mock.patch.object(gemskit, "_run", record):
-        CALLS[name][0](matrix())
-    args = [x.clone().requires_grad_() if torch.is_tensor(x) else x for x in recorded]
-    assert set(torch.library.opcheck(op.registered, args).values()) == {"SUCCESS"}
+    op = getattr(torch.ops.gemskit, name).default
+    [node] = [node for node in registered(name, matrix()).graph.nodes if node.target is op]
+    args = [
+        matrix(1, x.meta["val"].numel()).view(x.meta["val"].shape).requires_grad_()
+        if isinstance(x, torch.fx.Node)
+        else x
+        for x in node.args
+    ]
+    paths.clear()
+    assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
     assert paths
 
 
@@ -221,6 +302,12 @@ def on_fake(function, x):
         return tuple(function(mode.from_tensor(x)).shape)
 
 
+def with_default_device(function, x):
+    with torch.device("meta"):
+        result = function(x)
+    return result, *torch.autograd.grad(weighted(result), x)
+
+
 BY_ATEN = {
     "vmap": lambda f, x: torch.vmap(f)(torch.stack([x, x.cos()])),
     "jvp": lambda f, x: torch.func.jvp(f, (x,), (x.cos(),)),
@@ -234,6 +321,7 @@ BY_ATEN = {
 BY_KERNELS = {
     "make_fx": lambda f, x: make_fx(f)(x.cos())(x),
     "make_fx before dispatch": lambda f, x: make_fx(f, pre_dispatch=True)(x.cos())(x),
+    "default device": lambda f, x: with_default_device(f, x.requires_grad_()),
     "parameter": lambda f, x: f(torch.nn.Parameter(x)),
     "lazy zero gradient": lambda f, x: with_gradient(lambda x: f(x).sgn(), x.requires_grad_()),
     "inference mode": lambda f, x: torch.inference_mode()(f)(x),
@@ -247,6 +335,33 @@ def test_transform(ours, theirs, name, paths):
     x, transform = matrix(), (BY_ATEN | BY_KERNELS)[name]
     assert_close(transform(ours, x), transform(theirs, x))
     assert bool(paths) == (name in BY_KERNELS)
+
+
+@each_name
+@pytest.mark.parametrize("transform", ["vmap", "jvp", "jacrev", "forward AD"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_registered_op_under_a_transform(name, transform, paths):
+    x, transform = matrix(), BY_ATEN[transform]
+    assert_close(transform(registered(name, x), x), transform(CALLS[name][1], x))
+
+
+@pytest.mark.parametrize("length", [8, 20000])
+def test_a_registered_softmax_may_narrow(length, paths):
+    x = matrix(2, length, dtype=torch.float64)
+    assert_close(torch.ops.gemskit.softmax(x, 1, torch.float32), x.softmax(1).float())
+    assert paths
+
+
+def test_the_gradient_of_a_registered_op_conjugates(paths):
+    x = matrix(dtype=torch.complex64, requires_grad=True)
+    calls = registered("addmv", x.real), CALLS["addmv"][1]
+    ours, theirs = (lambda x, f=f: f(x).abs() for f in calls)
+    assert_close(with_gradient(ours, x), with_gradient(theirs, x))
+
+
+@each_op
+def test_a_gradients_node_says_whose_it_is(ours, theirs, paths):
+    assert "gemskit" in ours(matrix(requires_grad=True)).grad_fn.name().lower()
 
 
 @pytest.mark.parametrize("name", ["vmap", "jvp", "forward AD"])
@@ -304,13 +419,13 @@ def test_a_launch_happens_on_the_tensors_device(monkeypatch):
     events = []
 
     @contextlib.contextmanager
-    def device(index):
-        events.append(f"enter {index}")
+    def device(device):
+        events.append(f"enter {device.index}")
         yield
         events.append("exit")
 
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(gemskit, "_interpreted", lambda: False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "device", device)
     for index in (0, 1):

@@ -10,11 +10,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import measure
 import torch
-from peers import PEERS
-from report import progress
-from workloads import Workload
+
+from benchmark import measure
+from benchmark.peers import PEERS
+from benchmark.report import progress
+from benchmark.workloads import Workload
 
 
 @dataclasses.dataclass

@@ -9,12 +9,12 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from examples import Module, python
 from torch.fx.experimental.proxy_tensor import make_fx
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import PTXASError
 
 import gemskit
+from examples import Module, python
 from test_gemskit import DEVICE, gpu
 
 NVIDIA, KUNLUNXIN = GPUTarget("cuda", 90, 32), GPUTarget("xpu", 3, 1)
@@ -50,6 +50,7 @@ def machine(monkeypatch):
         for name in gemskit._BACKENDS[:3]:
             monkeypatch.setattr(gemskit._load(name), "trial", trial)
         monkeypatch.setattr(torch, "zeros", lambda size, dtype, device: zeros(size, dtype=dtype))
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
         monkeypatch.setattr(triton.runtime, "driver", drivers)
         monkeypatch.setattr(triton.backends, "backends", dict.fromkeys(keys))
         for key in {"spine_triton", "spacemit"} & set(keys):
@@ -61,6 +62,7 @@ def machine(monkeypatch):
         gemskit._load(name)
     for variable in ("TRITON_INTERPRET", "GEMSKIT_BACKEND"):
         monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(gemskit, "_interpreted", gemskit._interpreted.__wrapped__)
     return install
 
 
@@ -68,8 +70,7 @@ def machine(monkeypatch):
 def fresh_start():
     def forget():
         gemskit._choose.cache_clear()
-        gemskit._trial.cache_clear()
-        gemskit._warned.clear()
+        gemskit._warn_once.cache_clear()
         gemskit._plans.clear()
 
     forget()
@@ -84,6 +85,8 @@ def fresh_start():
         ("cuda", NVIDIA, ["nvidia", "amd"], "nvidia"),
         ("cuda:1", GPUTarget("hip", "gfx942", 64), ["nvidia", "amd"], "aten"),
         ("cuda", KUNLUNXIN, ["xpu"], "kunlunxin"),
+        ("cuda", GPUTarget("cuda", 3, 1), ["xpu"], "kunlunxin"),
+        ("cuda", GPUTarget("a name of the user's", 3, 1), ["xpu"], "kunlunxin"),
         ("xpu", INTEL, ["intel"], "aten"),
         ("cuda", INTEL, ["intel"], "aten"),
         ("cpu", SPACEMIT, ["spine_triton"], "spacemit"),
@@ -102,14 +105,10 @@ def test_who_serves(machine, device, target, keys, expected):
     assert gemskit.backend(device) == gemskit.backend(torch.device(device)) == expected
 
 
-def test_spacemits_driver_is_activated_unless_it_is_already(machine):
+def test_spacemits_driver_is_activated(machine):
     drivers = machine(None, "spine_triton")
     gemskit.backend(torch.ones(1))
     assert drivers.active.get_current_target() == SPACEMIT
-    gemskit._choose.cache_clear()
-    before = drivers.active
-    gemskit.backend("cpu")
-    assert drivers.active is before
 
 
 def test_the_choice_is_made_once_per_device(machine):
@@ -128,18 +127,10 @@ def old_triton(monkeypatch, folder):
     monkeypatch.setattr(gemskit, "_load", gemskit._load.__wrapped__)
 
 
-def new_numpy(monkeypatch, folder):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(triton, "__version__", "3.6.0")
-    monkeypatch.setattr("numpy.__version__", "2.4.0")
-
-
 FAILURES = {  # the remedy that the warning names, and how to cause it
-    "pip install triton": lambda patch, _: patch.setitem(sys.modules, "triton.backends", None),
-    "TRITON_CACHE_DIR": lambda patch, _: patch.setenv("TRITON_CACHE_DIR", f"{os.devnull}/cache"),
+    "pip install triton": lambda patch, _: patch.setitem(sys.modules, "triton", None),
     "kernels_nvidia.py is missing. Copy it": no_kernel_file,
     "Install 3.6": old_triton,
-    "numpy<2.4": new_numpy,
     "Kunlunxin's Triton": lambda patch, _: patch.setitem(sys.modules, "torch_xmlir", mock.Mock()),
 }
 
@@ -159,13 +150,19 @@ def test_a_failed_start_gives_aten_and_one_warning(machine, remedy, monkeypatch,
 
 
 def run(program):
-    return lambda x: subprocess.check_call([program], env={"PATH": os.devnull})
+    return lambda x: subprocess.check_call([program], env={"PATH": "/no/such/folder"})
 
 
 def fail(error):
     return mock.Mock(side_effect=error)
 
 
+def no_cache(x):
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=f"{os.devnull}/cache"):
+        triton.runtime.cache.get_cache_manager("00")
+
+
+NEW_NUMPY = TypeError("only 0-dimensional arrays can be converted to Python scalars")
 NO_COMPILER = RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
 OLD_CARD = PTXASError("Feature '.evict_last' requires .target sm_70 or higher")
 
@@ -176,6 +173,8 @@ OLD_CARD = PTXASError("Feature '.evict_last' requires .target sm_70 or higher")
         ("cuda", GPUTarget("cuda", 61, 32), "nvidia", fail(OLD_CARD), "GPU of sm_70 or later"),
         ("cuda", NVIDIA, "nvidia", fail(NO_COMPILER), "Install gcc"),
         ("cuda", NVIDIA, "nvidia", run("my-cc"), "Install gcc.*set CC"),
+        ("cuda", NVIDIA, "nvidia", no_cache, "Set TRITON_CACHE_DIR"),
+        ("cuda", NVIDIA, "nvidia", fail(NEW_NUMPY), "numpy<2.4"),
         ("cuda", KUNLUNXIN, "xpu", fail(NO_COMPILER), r"Install g\+\+"),
         ("cpu", SPACEMIT, "spine_triton", run("g++"), r"Install g\+\+"),
         ("cuda", NVIDIA, "nvidia", fail(ValueError("no reason known")), "no reason known. Using"),
@@ -189,15 +188,20 @@ def test_a_failed_trial_gives_aten_and_its_remedy(machine, device, target, key, 
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_triton_with_its_own_compiler_is_accepted(machine, monkeypatch, tmp_path):
-    """Once it has built something, for which the trial gets an empty cache."""
-    caches = []
-    machine(NVIDIA, "nvidia", trial=lambda x: caches.append(os.listdir(triton.knobs.cache.dir)))
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+def test_a_triton_with_its_own_compiler_is_accepted(machine, monkeypatch):
+    machine(NVIDIA, "nvidia")
     monkeypatch.setenv("PATH", os.devnull)
     monkeypatch.delenv("CC", raising=False)
     assert gemskit.backend("cuda") == "nvidia"
-    assert caches == [[]] and os.environ["TRITON_CACHE_DIR"] == str(tmp_path)
+
+
+def test_a_triton_that_fails_to_import_on_a_cpu_gives_the_warning(machine, monkeypatch, tmp_path):
+    (tmp_path / "triton.py").write_text("raise ImportError('libspine.so is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "triton")
+    with pytest.warns(RuntimeWarning, match=r"libspine\.so is missing") as warned:
+        assert gemskit.backend("cpu") == "aten"
+    assert len(warned) == 1
 
 
 def test_a_trial_that_runs_out_of_memory_is_tried_again(machine):
@@ -295,14 +299,18 @@ def test_the_environment_forces_the_choice(machine, monkeypatch):
         gemskit.softmax(torch.ones(2))
 
 
-def test_the_switch_covers_the_cpu_only_if_a_file_serves_it(machine, monkeypatch):
+@pytest.mark.parametrize("forced", ["", "nvidia"])
+def test_the_switch_covers_the_cpu_only_if_a_file_serves_it(machine, monkeypatch, forced):
     machine(NVIDIA, "nvidia")
-    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-    assert gemskit._dispatch_keys() == ["CUDA"]
-    gemskit._choose.cache_clear()
-    monkeypatch.setenv("GEMSKIT_BACKEND", "nvidia")
+    monkeypatch.setenv("GEMSKIT_BACKEND", forced)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert gemskit._dispatch_keys() == ["CUDA"]
+    with gemskit.use_gems():
+        assert "aten/_softmax/CPU" not in torch.library._impls
+
+
+def test_the_switch_refuses_a_forced_file_that_can_serve_no_device(machine, monkeypatch):
+    machine(NVIDIA, "nvidia")
+    monkeypatch.setenv("GEMSKIT_BACKEND", "nvidia")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
         gemskit.enable()

@@ -9,7 +9,6 @@ import math
 import re
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import numpy
@@ -19,6 +18,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+from examples import ROOT
 from test_gemskit import DEVICE, INTERPRETED, OPS, PATHS, cases, check, for_all, unfold
 
 VENDORS = ["kunlunxin", "spacemit"]
@@ -27,7 +27,7 @@ modern = pytest.mark.skipif(triton.__version__.startswith("3.0"), reason="needs 
 
 @functools.cache
 def offline(what):
-    command = [sys.executable, Path(__file__).with_name("offline.py"), what]
+    command = [sys.executable, ROOT / "dev" / "offline.py", what]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
@@ -154,7 +154,7 @@ def broken(vendor, launch):
 
 @pytest.mark.parametrize("vendor", ["kunlunxin", pytest.param("spacemit", marks=modern)])
 def test_every_kernel_compiles_and_keeps_its_vendors_rules(vendor):
-    source = Path(__file__).parent.with_name(f"kernels_{vendor}.py").read_text()
+    source = (ROOT / f"kernels_{vendor}.py").read_text()
     kernels = set(re.findall(r"@_kernel\ndef (\w+)", source))
     assert {launch["name"] for launch in offline(vendor)} == kernels
     assert all("gemskit" in name for name in kernels), "a profile would not show whose they are"

@@ -5,7 +5,8 @@ import random
 from typing import Any
 
 import torch
-from workloads import Workload
+
+from benchmark.workloads import Workload
 
 # Each with its weight.
 OPS = {
@@ -21,7 +22,7 @@ LOG_OPS = {"log_softmax": 1, "log_softmax_backward": 1}
 DTYPES = {"bfloat16": 2, "float32": 2, "float16": 1}
 LAYOUTS = {"dense": 6, "swapped": 1, "channels_last": 1, "cropped": 1}
 
-BYTES = (32e6, 128e6)  # in a call's largest tensor
+BYTES, SMALL_BYTES = (32e6, 128e6), (0.1e6, 32e6)  # in a call's largest tensor
 AXIS_IS_LAST = 0.6
 
 Fields = dict[str, Any]  # of a Workload
@@ -31,20 +32,49 @@ def calls(seed: int, count: int, log_count: int = 0) -> list[Workload]:
     """`count` calls in the group "random", then `log_count` in "log". Each draw is on its own."""
     main, log = random.Random(f"{seed}"), random.Random(f"{seed} log")
     return [
-        *(_call(main, OPS, "random", index) for index in range(count)),
-        *(_call(log, LOG_OPS, "log", index) for index in range(log_count)),
+        *(_call(main, OPS, BYTES, "random", index) for index in range(count)),
+        *(_call(log, LOG_OPS, BYTES, "log", index) for index in range(log_count)),
     ]
 
 
-def _call(rng: random.Random, ops: dict[str, int], group: str, index: int) -> Workload:
+def small_calls(seed: int, count: int) -> list[Workload]:
+    rng = random.Random(f"{seed} small")
+    return [_call(rng, OPS, SMALL_BYTES, "small", index) for index in range(count)]
+
+
+def lopsided_calls(seed: int, count: int) -> list[Workload]:
+    """In turn: a tiny slice of a huge result, addmv with a few huge rows, and an upsample backward
+    whose scale gives most outputs to the last input or to the first."""
+    rng, drawn = random.Random(f"{seed} lopsided"), []
+    for index in range(count):
+        [dtype] = rng.choices(list(DTYPES), list(DTYPES.values()))
+        elements = int(_log_uniform(rng, *BYTES) / getattr(torch, dtype).itemsize)
+        rows = round(_log_uniform(rng, 1, 16))
+        length = _size(rng, elements // rows, elements // rows + 1)
+        fields: Fields = {"op": "addmv", "shape": [rows, length]}
+        if index % 3 == 0:
+            start = rng.randrange(length // 2)
+            end = start + _size(rng, 1, 4096)
+            fields |= {"op": "slice_backward", "start": start, "end": end}
+        elif index % 3 == 2:
+            outputs = length // 16
+            fields = {"op": "upsample_nearest1d_backward", "shape": [rows, 16, outputs // 4]}
+            fields |= {"output_size": outputs, "scales": rng.choice([0.01, 0.4, 1e7])}
+        drawn.append(Workload(name=f"lopsided-{index}", dtype=dtype, group="lopsided", **fields))
+    return drawn
+
+
+def _call(
+    rng: random.Random, ops: dict[str, int], span: tuple[float, float], group: str, index: int
+) -> Workload:
     op, dtype, layout = (
         rng.choices(list(weights), list(weights.values()))[0] for weights in (ops, DTYPES, LAYOUTS)
     )
     itemsize, last = getattr(torch, dtype).itemsize, rng.random() < AXIS_IS_LAST
     while True:  # only the sizes are drawn again, so that the choices above keep their odds
-        elements = int(_log_uniform(rng, *BYTES) / itemsize)
+        elements = int(_log_uniform(rng, *span) / itemsize)
         fields, largest = _sizes(rng, op, elements, last)
-        if BYTES[0] <= largest * itemsize <= BYTES[1]:
+        if span[0] <= largest * itemsize <= span[1]:
             return Workload(op, f"{group}-{index}", dtype, layout=layout, group=group, **fields)
 
 

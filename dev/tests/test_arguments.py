@@ -5,12 +5,12 @@ import collections
 import numpy
 import pytest
 import torch
-from examples import aten, matrix, shrunk
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import gemskit
+from examples import aten, matrix, shrunk
 from test_gemskit import DEVICE, served_by
 
 NUMBERS = [  # every argument that takes a real number
@@ -88,11 +88,20 @@ def test_a_result_never_inherits_odd_strides(rows, paths):
 @pytest.mark.parametrize("number", [2**63, 2**63 + 5, 2**70, -(2**63) - 5, -(2**70)])
 def test_a_number_past_int64_is_refused_for_integer_tensors_alone(name, number):
     x = torch.ones(2, 2, dtype=torch.int64)
-    with pytest.raises(RuntimeError, match="overflow"):
+    with pytest.raises((RuntimeError, OverflowError)) as atens:
+        torch.addmv(x[0], x, x[0], **{name: number})
+    with pytest.raises(atens.type):
         gemskit.addmv(x[0], x, x[0], **{name: number})
     for y in (x.double(), x.cdouble()):
         expected = torch.addmv(y[0], y, y[0], **{name: float(number)})
         assert_close(gemskit.addmv(y[0], y, y[0], **{name: number}), expected)
+
+
+def test_alpha_0_leaves_vec_unread_in_the_second_derivative_too(paths):
+    mat, vec = matrix(2, 2, requires_grad=True), matrix(1, 2)[0] * torch.inf
+    y = gemskit.addmv(mat[0], mat, vec, alpha=0)
+    [of_mat] = torch.autograd.grad(y, mat, grad := y.detach().requires_grad_(), create_graph=True)
+    assert torch.autograd.grad(of_mat.sum(), grad)[0].tolist() == [1, 1]
 
 
 VECTOR, MATRIX, SIGNAL = (4,), (4, 4), (1, 4, 4)

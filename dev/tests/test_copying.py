@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import gemskit
-from test_gemskit import DEVICE, OPS
+from test_gemskit import DEVICE, FLOATS, OPS
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PRELUDE = f"import importlib, sys, torch\nx = torch.randn(3, 5, device='{DEVICE}')\n"
 
 
@@ -22,6 +22,13 @@ def copy(folder, *kernel_files):
     for name in ("gemskit.py", *(f"kernels_{file}.py" for file in kernel_files)):
         shutil.copy(ROOT / name, folder)
     return folder
+
+
+def only_addmv(folder):
+    """For a self-check that need only start. Returns the kernel file."""
+    with open(path := folder / "kernels_nvidia.py", "a") as kernels:
+        kernels.write(f"del {', '.join(OPS.keys() - {'addmv'})}\n")
+    return path
 
 
 def python(folder, *args, status=0, path="", **variables):
@@ -39,15 +46,20 @@ def python(folder, *args, status=0, path="", **variables):
 def test_self_check_with_one_kernel_file_alone(tmp_path, file):
     forced = {"GEMSKIT_BACKEND": None if file == "nvidia" else file, "TRITON_INTERPRET": None}
     output = python(copy(tmp_path, file), "-m", "gemskit", **forced)
-    assert f"served by kernels_{file}.py" in output and output.count("  ok") == 2 * len(OPS)
+    checks = len(OPS) * (len(FLOATS[file]) + 1)  # each dtype, and long rows
+    assert f"served by kernels_{file}.py" in output and output.count("  ok") == checks
     assert ("interpreter" in output) == (DEVICE == "cpu") and "Warning" not in output
 
 
 def test_self_check_fails_on_a_wrong_or_missing_kernel(tmp_path):
     assert "Copy it" in python(copy(tmp_path), "-m", "gemskit", status=1)
-    kernels = copy(tmp_path, "nvidia") / "kernels_nvidia.py"
-    kernels.write_text(kernels.read_text() + "softmax_backward = log_softmax_backward")
-    assert re.search("softmax_backward .*MISMATCH", python(tmp_path, "-m", "gemskit", status=1))
+    kernels = only_addmv(copy(tmp_path, "nvidia"))
+    faults = "softmax = lambda *_: lambda y, x: y.copy_(x)\nlog_softmax = lambda *_: 1 / 0"
+    kernels.write_text(kernels.read_text() + faults)
+    output = python(tmp_path, "-m", "gemskit", status=1)
+    assert re.search(
+        r"(?s)\nsoftmax .*MISMATCH.*\nlog_softmax .*ZeroDivision.*\naddmv .* ok", output
+    )
 
 
 def test_public_names_and_signatures():
@@ -57,7 +69,9 @@ def test_public_names_and_signatures():
         return name + str(inspect.Signature(bare))
 
     assert isinstance(gemskit.__version__, str)
-    assert list(map(outline, gemskit.__all__)) == [
+    manual = re.findall(r"(?m)^    (\w+\(.*\))$", gemskit.__doc__.split("The functions")[1])
+    assert sorted(manual) == sorted(map(outline, gemskit.__all__))
+    assert sorted(manual) == [
         "addmv(input, mat, vec, *, beta=1, alpha=1, out=None)",
         "addmv_out(input, mat, vec, *, beta=1, alpha=1, out=None)",
         "backend(device_or_tensor)",
@@ -106,7 +120,8 @@ def total(softmax):
     return round(softmax(x, -1)[0].sum().item())
 
 def compiled(copy):
-    return torch.compile(lambda x, dim: copy.softmax(x, dim), fullgraph=True, backend="aot_eager")
+    kernel = getattr(torch.ops, copy._namespace).softmax
+    return torch.compile(lambda x, dim: kernel(x, dim, None), fullgraph=True, backend="aot_eager")
 
 assert [total(compiled(copy)) for copy in (first, second)] == [1, 2]  # the very first calls
 assert [total(copy.softmax) for copy in (first, second)] == [1, 2]
@@ -128,6 +143,7 @@ def test_install(tmp_path, source):
     project = copy(tmp_path / "project", "nvidia", "kunlunxin", "spacemit")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, project)
+    only_addmv(project)
     pip = ["-m", "pip", "--quiet"]
     if source == "wheel":
         python(tmp_path, *pip, "wheel", "--no-deps", project)

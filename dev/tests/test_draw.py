@@ -1,11 +1,11 @@
-"""The benchmark's random calls are seeded, valid, and spread as dev/draw.py says."""
+"""The benchmark's random calls are seeded, valid, and spread as draw.py says."""
 
 import collections
 
-import draw
 import pytest
 import torch
-import workloads
+
+from benchmark import draw, workloads
 
 
 def test_a_seed_fixes_the_calls_whatever_else_is_drawn():
@@ -15,11 +15,20 @@ def test_a_seed_fixes_the_calls_whatever_else_is_drawn():
     assert draw.calls(2, 30, 10) != calls
 
 
-def test_aten_takes_each_call_and_its_largest_tensor_is_in_range():
-    for call in draw.calls(0, 100, 20):
+@pytest.mark.parametrize(
+    "calls, low, high",
+    [
+        (draw.calls(0, 100, 20), *draw.BYTES),
+        (draw.small_calls(0, 100), *draw.SMALL_BYTES),
+        (draw.lopsided_calls(0, 30), 0.99 * draw.BYTES[0], 1.01 * draw.BYTES[1]),  # rows round
+    ],
+    ids=["large", "small", "lopsided"],
+)
+def test_aten_takes_each_call_and_its_largest_tensor_is_in_range(calls, low, high):
+    for call in calls:
         inputs = call.inputs("meta")
         largest = max(tensor.nbytes for tensor in (*inputs, call.aten()(*inputs)))
-        assert draw.BYTES[0] <= largest <= draw.BYTES[1], call
+        assert low <= largest <= high, call
 
 
 def test_choices_keep_their_odds():

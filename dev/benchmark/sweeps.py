@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from workloads import Workload
+from benchmark.workloads import Workload
 
 BYTES = 2**27  # in each workload's largest tensor
 DTYPE = "bfloat16"  # a half type has the least time for each element, and the most to align

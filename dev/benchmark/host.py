@@ -1,16 +1,16 @@
-"""Wall time of an eager call on an input so small that only the host counts."""
+"""Wall time of an eager call on an input so small that only the host counts, or on a few rows."""
 
 import functools
 import statistics
 from collections.abc import Callable, Sequence
 
-import measure
 import torch
-from measure import Row
 from torch import Tensor
-from workloads import Workload
 
 import gemskit
+from benchmark import measure
+from benchmark.measure import Row
+from benchmark.workloads import Workload
 
 ROUNDS = 31
 CALLS = 300  # in a turn
@@ -27,6 +27,11 @@ WORKLOADS = [
     Workload("upsample_nearest1d_backward", *_SIGNAL, output_size=256),
     Workload("slice_backward", *_MATRIX, dim=1, start=0, end=128, step=2),
     Workload("unfold_backward", *_MATRIX, dim=1, size=4, step=2),
+    Workload("softmax", "sampler", "float32", [1, 32000]),
+    Workload("softmax", "sampler", "bfloat16", [64, 32000]),
+    Workload("softmax", "sampler", "bfloat16", [8, 50257]),
+    Workload("softmax", "sampler", "bfloat16", [8, 151936]),
+    Workload("softmax", "sampler", "float32", [64, 151936]),
 ]
 
 Turn = Callable[[], float]  # times a run of calls, and gives the seconds for one
@@ -45,10 +50,10 @@ def compare(workload: Workload, rounds: int = ROUNDS) -> Row:
     }
     if not workload.op.endswith("backward"):
         pairs["with a gradient"] = [_repeated(ours, leaves), _repeated(aten, leaves)]
-    if workload.op == "softmax":
+    if workload is WORKLOADS[0]:
         matrices = [torch.randn(8, length, device="cuda") for length in NEW_LENGTHS]
         pairs["new length"] = [_unplanned(ours, matrices), _unplanned(aten, matrices)]
-    row: Row = {"op": workload.op}
+    row: Row = {"op": workload.op, "shape": workload.shape, "dtype": workload.dtype}
     for way, turns in pairs.items():
         try:
             times = [[turn() for turn in turns] for _ in range(rounds)]

@@ -14,7 +14,7 @@ from torch import Tensor
 import gemskit
 from test_gemskit import DEVICE
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 aten = torch.ops.aten
 
 # Each op as a function of one (rows, cols) matrix: gemskit's, then aten's.

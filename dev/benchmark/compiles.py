@@ -12,19 +12,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
-import host
-import measure
 import torch
-from measure import Row
 from torch import Tensor
 from torch.nn import functional
 
 import gemskit
+from benchmark import host, measure
+from benchmark.measure import Row
 
 STEPS = 100
 FIRST_CALLS = {  # in this order, in one process
@@ -45,11 +41,11 @@ def sliced_scores(rng: random.Random) -> Tensor:
 
 def decoder(rng: random.Random) -> Tensor:
     """RoPE's two slices, eager attention, a shift and an interpolation."""
-    heads = _leaf(rng.randint(1, 8), 8, rng.randint(8, 512), 64)
-    rotated = torch.cat([-heads[..., 32:], heads[..., :32]], -1)
-    mixed = (rotated @ heads.mT / 8).softmax(-1) @ heads
+    heads = _leaf(rng.randint(1, 8), 4, rng.randint(8, 512), 16)
+    rotated = torch.cat([-heads[..., 8:], heads[..., :8]], -1)
+    mixed = (rotated @ heads.mT / 4).softmax(-1) @ heads
     shifted = mixed.transpose(1, 2).flatten(2)[:, :-1]
-    return functional.interpolate(shifted.mT, scale_factor=2)
+    return functional.interpolate(shifted.mT, scale_factor=4 / 3)
 
 
 def middle_axis(rng: random.Random) -> Tensor:
@@ -88,10 +84,10 @@ def first_calls() -> list[Row]:
 
 def _in_new_process(task: str, cold: bool) -> Row:
     with tempfile.TemporaryDirectory() as empty:
-        env = os.environ | ({"TRITON_CACHE_DIR": empty} if cold else {})
-        done = subprocess.run(
-            [sys.executable, __file__, task], env=env, stdout=subprocess.PIPE, text=True
-        )
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        env |= {"TRITON_CACHE_DIR": empty} if cold else {}
+        command = [sys.executable, "-m", __name__, task]
+        done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True)
     if done.returncode:
         return {"failure": f"its process exited with {done.returncode}"}
     return json.loads(done.stdout.splitlines()[-1])

@@ -6,13 +6,13 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import measure
 import torch
-from measure import Row
 from torch import Tensor
 from torch.nn import functional
 
 import gemskit
+from benchmark import measure
+from benchmark.measure import Row
 
 Step = Callable[[], list[Tensor]]  # returns the output, then any gradients
 
@@ -218,13 +218,7 @@ def _gpu_times(step: Step) -> Row:
     times = []
     for on in (False, True):
         with _switch(on):
-            step()  # wakes the GPU's clocks
-            torch.cuda.synchronize()
-            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-                step()
-                torch.cuda.synchronize()
-        kernels = [e for e in trace.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-        times.append(sum(kernel.time_range.elapsed_us() for kernel in kernels) / 1000)
+            times.append(measure.kernel_us(step) / 1000)
     return _columns("GPU", *times)
 
 

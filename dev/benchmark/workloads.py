@@ -26,6 +26,7 @@ class Workload:
     dim: int = -1
     half_to_float: bool = False
     output_size: int = 0
+    scales: float | None = None
     start: int = 0
     end: int = 0
     size: int = 0
@@ -61,8 +62,8 @@ class Workload:
             "softmax": (self.dim, self.half_to_float),
             "softmax_backward": (self.dim, getattr(torch, self.dtype)),
             "addmv": (),
-            "upsample_nearest1d": ([self.output_size],),
-            "upsample_nearest1d_backward": ([self.output_size], self.shape),
+            "upsample_nearest1d": ([self.output_size], self.scales),
+            "upsample_nearest1d_backward": ([self.output_size], self.shape, self.scales),
             "slice_backward": (self.shape, self.dim, self.start, self.end, self.step),
             "unfold_backward": (self.shape, self.dim, self.size, self.step),
         }[self.op.removeprefix("log_")]
@@ -104,7 +105,7 @@ class Workload:
 
             if self.op == "upsample_nearest1d_backward":
                 return test_gemskit.upsample_backward_reference(*wide, *self.options())[0]
-            sources = test_gemskit.sources(self.shape[2], [self.output_size], None, wide[0].device)
+            sources = test_gemskit.sources(self.shape[2], *self.options(), wide[0].device)
             return wide[0][..., sources]
         exact = dataclasses.replace(self, dtype="float64", half_to_float=False)
         if "softmax" in self.op:

@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from peers import PEERS
 from torch import Tensor
-from workloads import Workload
+
+from benchmark.peers import PEERS
+from benchmark.workloads import Workload
 
 ROTATION_BYTES = 400e6  # eight times an H100's L2, so that no input is still there on its next turn
 BOUNDS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5, torch.float64: 1e-13}
@@ -72,6 +73,18 @@ def wall_seconds(function: Callable[..., object], inputs: Sequence[Tensor], call
         function(*inputs)
     torch.cuda.synchronize()
     return (time.perf_counter() - start) / calls
+
+
+def kernel_us(step: Callable[[], object], steps: int = 1) -> float:
+    """The sum over one step's kernels, copies and fills. Later launches stay slower for it."""
+    step()  # wakes the GPU's clocks
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        for _ in range(steps):
+            step()
+        torch.cuda.synchronize()
+    kernels = [e for e in trace.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    return sum(kernel.time_range.elapsed_us() for kernel in kernels) / steps
 
 
 def footprint(workload: Workload) -> tuple[list[tuple[Tensor, ...]], int, int]:

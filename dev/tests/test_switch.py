@@ -8,12 +8,12 @@ from unittest import mock
 
 import pytest
 import torch
-from examples import aten, matrix, python, shrunk
 from torch._dynamo.testing import CompileCounter
 from torch.nn import functional
 from torch.testing import assert_close
 
 import gemskit
+from examples import aten, matrix, python, shrunk
 from test_gemskit import DEVICE, gpu
 
 pytestmark = pytest.mark.usefixtures("paths")
