@@ -41,7 +41,7 @@ raises before anything is written.
 
 aten serves the devices, dtypes and ops that no kernel file takes, as well as torch.func,
 forward-mode AD, jit.trace and tensor subclasses, and the values are then aten's, rounding included.
-torch.compile gets aten's op wherever it can fuse that with its neighbours; call
+torch.compile gets aten's op wherever it can safely fuse that with its neighbours; call
 torch.ops.gemskit.<name> there to insist on the kernel.
 
 An accelerator whose kernels cannot start gets aten and one warning. Set these before a first call:
@@ -55,21 +55,34 @@ with what this manual says of it. Without the self-check, running this file chec
 """
 
 import dataclasses
-import functools
-import importlib.machinery
-import importlib.util
 import operator
 import os
 import re
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial, reduce
+from importlib import import_module, machinery, util
+from threading import RLock, Thread, get_ident
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, float16, float32, is_autocast_enabled, is_grad_enabled
-from torch.autograd import forward_ad
+from torch import (
+    SymInt,
+    Tensor,
+    cuda,
+    float16,
+    float32,
+    fx,
+    is_autocast_enabled,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+    is_tensor,
+    library,
+    nn,
+    promote_types,
+)
+from torch.autograd import Function, forward_ad, graph
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import has_torch_function
 
@@ -121,8 +134,8 @@ _REMEDIES = {  # by a pattern in Triton's error. Ours name their own remedy
     "PermissionError|NotADirectoryError|Read-only": "Set TRITON_CACHE_DIR to a writable folder",
     "only 0-dimensional arrays": "Triton 3.6's interpreter needs numpy<2.4",
 }
-_warn_once = functools.lru_cache(warnings.warn)  # or each of eight GPUs would repeat it
-_interpreter_lock = threading.RLock()
+_warn_once = lru_cache(warnings.warn)  # or each of eight GPUs would repeat it
+_interpreter_lock = RLock()
 
 
 def backend(device_or_tensor: torch.device | str | int | Tensor) -> str:
@@ -130,7 +143,7 @@ def backend(device_or_tensor: torch.device | str | int | Tensor) -> str:
     return _choose(torch.device(getattr(device_or_tensor, "device", device_or_tensor)))[0]  # type: ignore
 
 
-@functools.lru_cache
+@lru_cache
 @_uncompiled
 def _choose(device: torch.device) -> tuple[str, Any]:
     """The backend's name, and its kernel file, which has passed a trial launch, or None."""
@@ -159,7 +172,7 @@ def _choose(device: torch.device) -> tuple[str, Any]:
     return "aten", None
 
 
-@functools.lru_cache  # Triton too reads it once
+@lru_cache  # Triton too reads it once
 def _interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -175,25 +188,25 @@ def _detect(device_type: str) -> str | None:
         if "torch_xmlir" in sys.modules:  # Kunlunxin's torch
             raise RuntimeError(f"Triton targets {target.backend}. Install Kunlunxin's Triton")
         return "nvidia" if target.backend == "cuda" else None
-    if device_type == "cpu" and importlib.util.find_spec("triton"):
+    if device_type == "cpu" and util.find_spec("triton"):
         import triton
 
         for key in triton.backends.backends.keys() & {"spine_triton", "spacemit"}:
-            driver = importlib.import_module(f"triton.backends.{key}.driver").CPUDriver()
+            driver = import_module(f"triton.backends.{key}.driver").CPUDriver()
             triton.runtime.driver.set_active(driver)  # SpacemiT's never activates itself
             return "spacemit"
     return "nvidia" if device_type == "cpu" and _interpreted() else None
 
 
-@functools.lru_cache
+@lru_cache
 def _load(name: str) -> Any:
     """Import the kernel file from this one's folder or zip alone, so no namesake can stand in."""
     folder = os.path.dirname(__file__)
-    spec: Any = importlib.machinery.PathFinder.find_spec(f"{__name__}.kernels_{name}", [folder])
+    spec: Any = machinery.PathFinder.find_spec(f"{__name__}.kernels_{name}", [folder])
     if not spec:
         raise RuntimeError(f"kernels_{name}.py is missing. Copy it into {folder}")
     # Triton finds the source in a zip through sys.modules.
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
@@ -201,18 +214,18 @@ def _load(name: str) -> Any:
 def _trial(file: Any, device: torch.device) -> None:
     """Launch one kernel and do not wait for it. A thread of its own hides it from the caller's
     tracers, modes and transforms, which would record it or hand it a fake tensor."""
-    stream, errors = device.type == "cuda" and torch.cuda.current_stream(device), []
+    stream, errors = device.type == "cuda" and cuda.current_stream(device), []
 
     def launch() -> None:
         try:
             if stream:
-                torch.cuda.set_stream(stream)  # the caller may be capturing a CUDA graph
+                cuda.set_stream(stream)  # the caller may be capturing a CUDA graph
             x = torch.zeros(64, dtype=float32, device=device)
             _on_device(x.device, file.trial)(x)
         except Exception as error:
             errors.append(error)
 
-    (thread := threading.Thread(target=launch)).start()
+    (thread := Thread(target=launch)).start()
     thread.join()
     if errors:
         raise errors[0]
@@ -223,19 +236,19 @@ def _on_device(device: torch.device, launch: Callable) -> Callable:
 
     def interpreted(*tensors: Tensor) -> None:
         """Triton's interpreter has one state for all threads, and numpy warns of masked lanes."""
-        with _interpreter_lock, importlib.import_module("numpy").errstate(all="ignore"):
+        with _interpreter_lock, import_module("numpy").errstate(all="ignore"):
             launch(*tensors)
 
     def on_that_gpu(*tensors: Tensor) -> None:
         """Triton launches on the current GPU, wherever the tensors are. Changing that is slow."""
-        if device.index == torch.cuda.current_device():
+        if device.index == cuda.current_device():
             return launch(*tensors)
-        with torch.cuda.device(device):
+        with cuda.device(device.index):
             launch(*tensors)
 
     if _interpreted():
         return interpreted
-    return launch if device.index is None or torch.cuda.device_count() < 2 else on_that_gpu
+    return on_that_gpu if cuda.device_count() > 1 else launch
 
 
 # ---- How a call runs -----------------------------------------------------------------------------
@@ -249,7 +262,7 @@ def _on_device(device: torch.device, launch: Callable) -> Callable:
 #                                   -> plan.run   allocates and launches; in _Gemskit for a gradient
 #   backward -> _Gemskit.backward -> the _Call's gradient -> _run("softmax_backward", ...)
 #
-# What is marked torch.fx.wrap is one node of an fx trace, so that its checks see real tensors. As
+# What is marked fx.wrap is one node of an fx trace, so that its checks see real tensors. As
 # in the kernel files, x is an input, y a result, and dx and dy their gradients.
 
 
@@ -266,13 +279,13 @@ class _Call:
     # needs[i] says whether tensor i wants one. Plans keep it, so it must close over no tensor.
     gradient: Callable
     saves: Callable = lambda *_: ()  # (needs, result, *tensors) -> the tensors that it reads
-    fuses: bool = True  # whether torch.compile does better with `aten` than with the kernel
+    fused: Any = None  # () -> the result in ops that torch.compile fuses, if that beats the kernel
     idle: Any = None  # a launcher in place of the kernel, for an addmv with nothing to multiply
     integers: bool = False  # whether a kernel takes integers too, as one that only moves values may
     in_place: bool = False  # whether `out` may be the first tensor, as addmv's may
     like_aten: bool = True  # if not, aten refuses or misreads the call, so the switch declines it
 
-    # A plan is a _Call that has dropped its tensors, with `kernel` and `aten`, and gained these:
+    # A plan is a _Call that has dropped its tensors, with `kernel`, `aten` and `fused`, and gained:
     run: Any = None  # (tensors, out=None) -> the result
     spans: Any = None  # (i, _span(tensors[i]), its itemsize), for the check of their storage
 
@@ -287,21 +300,22 @@ class _Op:
     translate: Callable = lambda *options, **out: options  # for it too: aten's options -> ours
 
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = (Tensor, nn.Parameter)
 _SIZES = (list, tuple)  # torch.Size is a tuple
 _OPS: dict[str, _Op] = {}
 _plans: dict = {}  # a plan, or None for a call that aten serves
 
 
-@torch.fx.wrap
+@fx.wrap
 def _run(name: str, tensors: tuple, options: tuple) -> Tensor:
     route = _route(tensors)
     if route in ("kernel", "autograd") and (plan := _plan(name, tensors, options)):
         return plan.run(tensors) if route == "kernel" else _apply(*tensors, plan, _run)
     if route == "dispatcher":
         call = _OPS[name].describe(*tensors, *options)
-        if not (call.fuses and is_dynamo_compiling()):
-            return _OPS[name].registered(*call.args)
+        if callable(call.fused) and is_dynamo_compiling():
+            return call.fused().contiguous()
+        return _OPS[name].registered(*call.args)
     return _quietly(_by_aten, name, *tensors, *options)
 
 
@@ -370,7 +384,7 @@ def _plan(name: str, tensors: tuple, options: tuple) -> _Call | None:
         plan = _make_plan(name, tensors, options)
         if len(_plans) >= 4096:
             _plans.clear()
-        if not any(map(torch.is_tensor, options)):  # such an option's value could change in place
+        if not any(map(is_tensor, options)):  # such an option's value could change in place
             _plans[key] = plan
     return plan
 
@@ -404,11 +418,11 @@ def _make_plan(name: str, tensors: tuple, options: tuple) -> _Call | None:
 
     call.spans = [(i, _span(x), x.itemsize) for i, x in enumerate(tensors) if x.numel()]
     call.run = run
-    call.args = call.kernel = call.aten = ()
+    call.args = call.kernel = call.aten = call.fused = ()
     return call
 
 
-class _Gemskit(torch.autograd.Function):
+class _Gemskit(Function):
     """Takes (*tensors, plan, run_op). Autograd sums a broadcast tensor's gradient back down."""
 
     @staticmethod
@@ -424,17 +438,18 @@ class _Gemskit(torch.autograd.Function):
 
 
 # Function.apply adds microseconds of Python for the sake of torch.func, which never comes here.
-_apply = super(torch.autograd.Function, _Gemskit).apply  # type: ignore[attr-defined]
+_apply = super(Function, _Gemskit).apply  # type: ignore[attr-defined]
 
 _namespace = "gemskit"
-while list(getattr(torch.ops, _namespace)):  # taken by a second copy, or before a reload
+while list(_ops := getattr(torch.ops, _namespace)):  # taken by a second copy, or before a reload
     _namespace += "_"
-_library = torch.library.Library(_namespace, "FRAGMENT")
+_library = library.Library(_namespace, "FRAGMENT")
 
 
 def _define(signature: str, describe: Callable, **fields: Any) -> None:
     """Add an op, and torch.ops.gemskit.<name>. Exported programs rely on its signature."""
-    name, count = signature.split("(")[0], signature.count("Tensor ")
+    name, count = _library.define(f"{signature} -> Tensor"), signature.count("Tensor ")
+    op = getattr(_ops, name).default
 
     def on_fakes(*args: Any) -> Tensor:
         call = describe(*args)
@@ -460,11 +475,9 @@ def _define(signature: str, describe: Callable, **fields: Any) -> None:
         # A compiler traces the gradient with fake tensors, which _run would send to aten.
         return _apply(*args[:count], plan, lambda op, xs, rest: _OPS[op].registered(*xs, *rest))
 
-    _library.define(f"{signature} -> Tensor")
-    op = getattr(getattr(torch.ops, _namespace), name).default
     _library.impl(name, on_data, "CompositeExplicitAutograd")
     _library.impl(name, with_autograd, "Autograd", with_keyset=True)
-    torch.library.register_fake(op, on_fakes, lib=_library)
+    library.register_fake(op, on_fakes, lib=_library)
     _OPS[name] = _Op(count, op, describe, **fields)
 
 
@@ -509,7 +522,7 @@ def _cut_short(x: Tensor) -> bool:
 
 def _integer(name: str, value: Any) -> Any:
     """An int, or a compiler's symbol for one."""
-    if type(value) in (int, torch.SymInt):
+    if type(value) in (int, SymInt):
         return value
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
@@ -534,10 +547,12 @@ def _autocasts(x: Tensor) -> bool:
 # Each of these serves at least two sections. A copy that keeps only softmax, with or without the
 # self-check, can delete this part too.
 
+_aten = torch.ops.aten
+
 
 def _number(name: str, value: Any) -> Any:
     """A Python number, or a compiler's symbol for one: addmv's scalars, and upsampling's."""
-    if isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
+    if isinstance(value, (int, float, complex, SymInt, torch.SymFloat)):
         if isinstance(value, int) and not is_dynamo_compiling() and abs(value) > sys.float_info.max:
             raise RuntimeError(f"{name} is too large for a float")
         return value
@@ -570,22 +585,14 @@ def _step(step: int, length: int) -> int:
     return length + 1 if step > length else step  # picks the same elements, and cannot overflow
 
 
-def _expand(name: str, x: Tensor, shape: list) -> Tensor:
-    """For addmv's input, and the gradients of slices and windows."""
-    try:
-        return x.expand(size=shape)
-    except RuntimeError:
-        raise RuntimeError(f"{name} is {list(x.shape)}: it must broadcast to {shape}") from None
-
-
-@torch.fx.wrap
+@fx.wrap
 def _run_into(out: Any, name: str, tensors: tuple, options: tuple) -> Tensor:
     """`_run` with addmv's or a slice's out=: straight into it if it fits, else by a temporary."""
     if out is None:
         return _run(name, tensors, options)
     plan = _route((*tensors, out)) == "kernel" and _plan(name, tensors, options)
     if plan and _fits(out, tensors, plan):
-        torch.autograd.graph.increment_version(out)  # as aten does, for autograd's sake
+        graph.increment_version(out)  # as aten does, for autograd's sake
         return plan.run(tensors, out)
     return _quietly(_assign, out, _run(name, tensors, options))
 
@@ -599,7 +606,7 @@ def _fits(out: Tensor, tensors: tuple, call: _Call) -> bool:
         source = x.untyped_storage()
         if -source.nbytes() < source.data_ptr() - target.data_ptr() < target.nbytes():
             return False  # the storages overlap
-    writable = torch.is_inference_mode_enabled() or not out.is_inference()
+    writable = is_inference_mode_enabled() or not out.is_inference()
     return writable and out.is_contiguous() and not _cut_short(out)
 
 
@@ -609,11 +616,11 @@ def _assign(out: Tensor, result: Tensor) -> Tensor:
     if result.requires_grad or (out.requires_grad and is_grad_enabled()):
         raise RuntimeError("out= has no gradient, but an argument requires one")
     # aten would write first, and raise afterwards.
-    if not is_dynamo_compiling() and out.is_inference() and not torch.is_inference_mode_enabled():
+    if not is_dynamo_compiling() and out.is_inference() and not is_inference_mode_enabled():
         raise RuntimeError("out is an inference tensor, and cannot change outside inference mode")
     if out.shape != result.shape:
         if out.numel():
-            raise RuntimeError(f"out has shape {list(out.shape)}, not {list(result.shape)}")
+            raise RuntimeError(f"out has shape {out.shape}, not {result.shape}")
         if _in_jit_trace():  # which would not record a resize_
             return torch.cat([result], out=out)
         out.resize_(result.shape)
@@ -671,7 +678,7 @@ def log_softmax_backward(
     return _run("log_softmax_backward", (grad_output, output), (dim, input_dtype))
 
 
-@torch.fx.wrap
+@fx.wrap
 def _run_softmax(name: str, x: Tensor, dim: int, half_to_float: Any, dtype: Any) -> Tensor:
     """Settle the result's dtype, and cast x to it unless a kernel can widen it on the way."""
     if half_to_float is False and dtype is None and not is_autocast_enabled():  # the usual call
@@ -708,6 +715,7 @@ def _softmax(name: str, x: Tensor, dim: int, dtype: Any) -> _Call:
         (x, axis, dtype), x.shape, dtype or x_dtype,
         kernel=lambda: (x, axis, dtype or x_dtype),
         aten=lambda: getattr(torch, name)(x, _integer("dim", dim), dtype),
+        fused=lambda: _ops._fused_softmax(name, x, axis - x.dim(), dtype),
         gradient=lambda run_op, needs, dy, y: [
             run_op(f"{name}_backward", (dy, y), (axis, x_dtype))
         ],
@@ -719,15 +727,14 @@ def _softmax(name: str, x: Tensor, dim: int, dtype: Any) -> _Call:
 def _softmax_backward(name: str, dy: Tensor, y: Tensor, dim: int, dtype: Any) -> _Call:
     _check_tensors(output=y, grad_output=dy)
     dtype = _check_float("input_dtype", y.dtype if dtype is None else dtype)
-    wide = torch.promote_types(_check_float("output's dtype", y.dtype), dtype)
+    wide = promote_types(_check_float("output's dtype", y.dtype), dtype)
     if dy.shape != y.shape:
-        raise RuntimeError(f"grad_output has shape {list(dy.shape)}, not {list(y.shape)}")
+        raise RuntimeError(f"grad_output has shape {dy.shape}, not {y.shape}")
     axis = _axis(dim, y.dim())
-    aten = getattr(torch, f"_{name}_backward_data")
 
     def gradient(run_op: Any, needs: Any, grad: Tensor, dy: Any, y: Tensor) -> tuple:
         """The second derivative. Sums are wide, and autograd rounds each gradient back."""
-        y = y.to(torch.promote_types(y.dtype, float32))
+        y = y.to(promote_types(y.dtype, float32))
         dy = dy.to(y) if needs[1] else y  # unsaved, if y's gradient is to be discarded
         if name == "softmax":  # of y * (dy - sum(dy * y))
             total = (grad * y).sum(axis, True)
@@ -739,24 +746,55 @@ def _softmax_backward(name: str, dy: Tensor, y: Tensor, dim: int, dtype: Any) ->
     return _Call(
         args, y.shape, dtype,
         kernel=lambda: args,
-        aten=lambda: aten(dy.to(wide), y.to(wide), _integer("dim", dim), wide).to(dtype),
+        aten=(aten := lambda: getattr(torch, f"_{name}_backward_data")(
+            dy.to(wide), y.to(wide), _integer("dim", dim), wide
+        ).to(dtype)),
+        fused=aten,
         gradient=gradient,
         saves=lambda needs, dx, dy, y: [dy if needs[1] else None, y],
         like_aten=dtype == y.dtype or (y.is_cuda and (dtype, wide) == (float16, float32)),
     )  # fmt: skip
 
 
+def _fused_softmax(name: str, x: Tensor, dim: int, dtype: Any) -> Tensor:
+    """aten's op, kept from Inductor's faults. As an op of ours, it runs while a graph is built.
+
+    Inductor turns matmul, softmax, matmul into fused attention, but matches too loosely: it ignores
+    `dim` and more, with a silently wrong result. So attention that it might misread is hidden.
+    """
+    # Signs of trouble in the text of the graph so far, which has a line for each op: scores that an
+    # int divides, on which it raises, or dims in an order other than k.mT's and the usual heads'.
+    signs = r"div\.T.*view\w*, \d+\)|permute\..*\[(?!0, 1, 3, 2|0, 2, 1, 3)(\d, ){3}\d]"
+    if torch.__version__ < "2.12":
+        if "(" in str(x.numel()):  # as in batch * (length - 1), on which its tiling raises
+            return _OPS[name].registered(x, dim, dtype)
+        # It takes any divisor for sqrt(head size) if heads are permuted, or if a mask is added
+        # between the division and the amax with which a softmax begins.
+        signs += r"|0, 2, 1, 3|div\.T.*view((?!amax)[\s\S])*add\.T"
+    mode = fx.experimental.proxy_tensor.get_proxy_mode()
+    text = str(mode and mode.tracer.graph)
+    y = getattr(torch, name)(x, dim, dtype)
+    if "%bmm" in text and (dim != -1 or re.search(signs, text)):
+        return y[None].squeeze(0)  # these views are in none of its patterns, and cost nothing
+    return y
+
+
+_library.impl(  # a strict export holds it, so its signature is fixed too
+    _library.define("_fused_softmax(str name, Tensor input, int dim, ScalarType? dtype) -> Tensor"),
+    _fused_softmax,
+    "CompositeImplicitAutograd",
+)
 for _name in ("softmax", "log_softmax"):
     _define(
         f"{_name}(Tensor input, int dim, ScalarType? dtype)",
-        functools.partial(_softmax, _name),
+        partial(_softmax, _name),
         example=lambda x: (x, 1, None),
         overloads=f"_{_name} _{_name}.out",
         translate=lambda dim, to_float, **out: (dim, float32 if to_float else None),
     )
     _define(
         f"{_name}_backward(Tensor grad, Tensor y, int dim, ScalarType dtype)",
-        functools.partial(_softmax_backward, _name),
+        partial(_softmax_backward, _name),
         example=lambda x: (x, x.softmax(1), 1, None),
         overloads=f"_{_name}_backward_data _{_name}_backward_data.out",
     )
@@ -768,7 +806,7 @@ for _name in ("softmax", "log_softmax"):
 __all__ += ["addmv", "addmv_out"]
 
 
-@torch.fx.wrap
+@fx.wrap
 def addmv(
     input: Tensor,
     mat: Tensor,
@@ -785,8 +823,9 @@ def addmv(
     """
     tensors: tuple = input, mat, vec
     if out is None and is_autocast_enabled():
-        low = torch.get_autocast_dtype("cuda")
-        tensors = tuple([x.to(low) if _autocasts(x) else x for x in tensors])
+        tensors = tuple(
+            [x.to(torch.get_autocast_dtype("cuda")) if _autocasts(x) else x for x in tensors]
+        )
     return _run_into(out, "addmv", tensors, (beta, alpha))
 
 
@@ -796,13 +835,13 @@ addmv_out = addmv  # its name in FlagGems, the library of Triton ops whose signa
 def _addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> _Call:
     _check_tensors(input=input, mat=mat, vec=vec)
     if mat.dim() != 2 or vec.shape != mat.shape[1:]:
-        raise RuntimeError(f"mat and vec do not multiply: {list(mat.shape)} @ {list(vec.shape)}")
+        raise RuntimeError(f"mat and vec do not multiply: {mat.shape} @ {vec.shape}")
     beta, alpha = _number("beta", beta), _number("alpha", alpha)
     if isinstance(beta + alpha, complex) and not mat.is_complex():
         raise RuntimeError(f"beta and alpha must be real for {mat.dtype}: {beta} and {alpha}")
     if mat.is_floating_point() or mat.is_complex():
         beta, alpha = beta * 1.0, alpha * 1.0  # unlike float(), this leaves a symbol symbolic
-    bias = _expand("input", input, [mat.size(0)])  # or aten gives an empty mat input's shape
+    bias = input.expand(mat.size(0))  # or aten gives an empty mat input's shape
 
     def aten() -> Tensor:
         cols = 1 * (alpha != 0) * vec.size(0)  # for some dtypes, aten reads mat even at alpha 0
@@ -825,7 +864,6 @@ def _addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> _C
         aten=aten,
         gradient=gradient,
         saves=lambda needs, y, _, mat, vec: [mat if needs[2] else None, vec if needs[1] else None],
-        fuses=False,
         idle=None if alpha and mat.numel() else (
             lambda out, bias, *_: torch.mul(bias, beta, out=out) if beta else out.zero_()
         ),
@@ -852,7 +890,7 @@ from ctypes import c_float  # noqa: E402
 __all__ += ["upsample_nearest1d", "upsample_nearest1d_backward"]
 
 
-@torch.fx.wrap
+@fx.wrap
 def upsample_nearest1d(
     input: Tensor, output_size: int | Sequence[int] | None = None, scales: float | None = None
 ) -> Tensor:
@@ -882,16 +920,16 @@ def upsample_nearest1d_backward(
 def _upsample(x: Tensor, output_size: Any, scales: Any = None) -> _Call:
     _check_tensors(input=x)
     if len(sizes := x.shape) != 3 or not sizes[1]:
-        raise RuntimeError(f"input must be (batch, channels > 0, length): {list(sizes)}")
+        raise RuntimeError(f"input must be (batch, channels > 0, length), but is {sizes}")
     outputs, scales = _stretch(sizes[2], output_size, scales)
 
     def aten() -> Tensor:
         """Under jit.trace a size is a tensor, which torch.ops would freeze."""
         size = output_size[0] if isinstance(output_size, _SIZES) else output_size
         if size is not None and not _in_jit_trace():
-            return torch.ops.aten.upsample_nearest1d(x, [outputs], scales)
+            return _aten.upsample_nearest1d(x, [outputs], scales)
         if size is None or scales is None:  # it takes only one of them
-            return torch.nn.functional.interpolate(x, size, scales)
+            return nn.functional.interpolate(x, size, scales)
         return x[..., (torch.arange(size) * (1 / scales)).clamp(max=sizes[2] - 1).long()]
 
     return _Call(
@@ -901,7 +939,6 @@ def _upsample(x: Tensor, output_size: Any, scales: Any = None) -> _Call:
         gradient=lambda run_op, needs, dy: [
             run_op("upsample_nearest1d_backward", (dy,), ([outputs], sizes, scales))
         ],
-        fuses=False,
         integers=x.dtype == torch.uint8,  # as in aten
     )  # fmt: skip
 
@@ -911,16 +948,15 @@ def _upsample_backward(dy: Tensor, output_size: Any, input_size: Any, scales: An
     if len(sizes := _sizes("input_size", input_size)) != 3:
         raise RuntimeError(f"input_size must be (batch, channels, length), but is {sizes}")
     outputs, scales = _stretch(sizes[2], output_size, scales)
-    if dy.shape != (*sizes[:2], outputs):
-        raise RuntimeError(f"grad_output has shape {list(dy.shape)}, not {[*sizes[:2], outputs]}")
+    if dy.shape != (shape := (*sizes[:2], outputs)):
+        raise RuntimeError(f"grad_output has shape {dy.shape}, not {shape}")
     return _Call(
         (dy, [outputs], sizes, scales), sizes, dy.dtype,
         kernel=lambda: (dy, sizes[2], _ratio(sizes[2], outputs, scales)),
-        aten=lambda: torch.ops.aten.upsample_nearest1d_backward(dy, [outputs], sizes, scales),
+        aten=lambda: _aten.upsample_nearest1d_backward(dy, [outputs], sizes, scales),
         gradient=lambda run_op, needs, grad: [
             run_op("upsample_nearest1d", (grad,), ([outputs], scales))
         ],
-        fuses=False,
     )  # fmt: skip
 
 
@@ -939,10 +975,8 @@ def _stretch(inputs: int, output_size: Any, scales: Any) -> tuple:
 def _ratio(inputs: int, outputs: int, scales: float | None) -> float:
     """Inputs per output, rounded as aten rounds it."""
     if scales:  # the bounds change no output's source, and keep a kernel's indices from overflowing
-        ratio = min(max(1 / scales, 0.5 / outputs), 2.0 * inputs)
-    else:
-        ratio = c_float(inputs).value / c_float(outputs).value
-    return c_float(ratio).value
+        return c_float(min(max(1 / scales, 0.5 / outputs), 2.0 * inputs)).value
+    return c_float(c_float(inputs).value / c_float(outputs).value).value
 
 
 _define(
@@ -982,7 +1016,7 @@ def slice_backward(
     return slice_backward_out(grad_output, input_sizes, dim, start, end, step, None)
 
 
-@torch.fx.wrap
+@fx.wrap
 def slice_backward_out(
     grad_output: Tensor,
     input_sizes: Sequence[int],
@@ -1012,12 +1046,13 @@ def _slice_backward(dy: Tensor, sizes: Any, dim: int, start: Any, end: Any, step
     start, end = (max(n + length, 0) if n < 0 else min(n, length) for n in (start, end))
     step = _step(step, length)
     count = max(end - start + step - 1, 0) // step
-    dy = _expand("grad_output", dy, [*sizes[:dim], count, *sizes[dim + 1 :]])
+    dy = dy.expand(*sizes[:dim], count, *sizes[dim + 1 :])
     return _Call(
         (dy, sizes, dim, start, end, step), sizes, dy.dtype,
         kernel=lambda: (dy, dim, length, start, step),
-        aten=lambda: torch.ops.aten.slice_backward(dy, sizes, dim, start, end, step),
-        gradient=lambda run_op, needs, grad: [torch.ops.aten.slice(grad, dim, start, end, step)],
+        aten=(aten := lambda: _aten.slice_backward(dy, sizes, dim, start, end, step)),
+        fused=aten,
+        gradient=lambda run_op, needs, grad: [_aten.slice(grad, dim, start, end, step)],
         integers=True,
     )  # fmt: skip
 
@@ -1033,8 +1068,6 @@ _define(
 #
 # Planner: unfold_backward(dy, dim, length, step). The result has `length` at dim, and
 # 1 <= step <= length + 1.
-
-from torch.nn.functional import pad  # noqa: E402
 
 __all__ += ["unfold_backward"]
 
@@ -1059,29 +1092,26 @@ def _unfold_backward(given: Tensor, sizes: Any, dim: int, size: int, step: int) 
     if not 0 <= size <= length:
         raise RuntimeError(f"size must lie between 0 and the length {length}, but is {size}")
     windows = (length - size) // step + 1
-    shape = [*sizes[:dim], windows, *sizes[dim + 1 :], size] if sizes else [size]
-    dy = _expand("grad_in", given, shape)
-    # Inductor would add aten's windows atomically, in any order. So it gets a sum of shifted pieces
-    # instead, if they are few enough to unroll.
-    fuses = is_dynamo_compiling() and dy.dtype in _NARROW and sizes and 0 < size <= 8 * step
+    dy = given.expand([*sizes[:dim], windows, *sizes[dim + 1 :], size] if sizes else size)
 
     def overlap_add() -> Tensor:
         """Cut each window into pieces of `step`. The i-th pieces lie end to end in the result."""
-        pieces = pad(dy.float().movedim(dim, -2), (0, -size % step)).split(step, -1)
+        pieces = nn.functional.pad(dy.float().movedim(dim, -2), (0, -size % step)).split(step, -1)
         shifted = [
-            pad(piece.flatten(-2), (i * step, length - (i + windows) * step))
+            nn.functional.pad(piece.flatten(-2), (i * step, length - (i + windows) * step))
             for i, piece in enumerate(pieces)
         ]
-        return functools.reduce(torch.add, shifted).movedim(-1, dim).to(dy.dtype)
+        return reduce(torch.add, shifted).movedim(-1, dim).to(dy.dtype)  # sum() would lose a -0.0
 
     return _Call(
         (dy, sizes, dim, size, step), sizes, dy.dtype,
         kernel=lambda: (dy, dim, length, step),
-        aten=overlap_add if fuses else (
-            lambda: torch.ops.aten.unfold_backward(dy, sizes, dim, size, step)
-        ),
+        aten=lambda: _aten.unfold_backward(dy, sizes, dim, size, step),
+        # Inductor would add aten's windows atomically, in any order. So it gets a sum of shifted
+        # pieces instead, if they are few enough to unroll.
+        fused=is_dynamo_compiling() and dy.dtype in _NARROW and sizes and 0 < size <= 8 * step
+        and overlap_add,
         gradient=lambda run_op, needs, grad: [grad.unfold(dim, size, step)],
-        fuses=fuses,
         like_aten=given.shape == dy.shape,  # aten's does not broadcast
     )  # fmt: skip
 
@@ -1110,7 +1140,7 @@ _Names = Iterable[str] | None  # one name alone will do too
 _wanted: dict = {}  # the ops, by who wants them: an `enable`, or an open block
 _enabled: dict = {}  # by op, the Library of its overrides. Dropping it removes them
 _counters: dict = {}  # a Counter for each open block, by (the _Block, its thread, a token)
-_switch_lock = threading.RLock()
+_switch_lock = RLock()
 
 
 def enable(ops: _Names = None, *, include: _Names = None, exclude: _Names = None) -> None:
@@ -1165,15 +1195,17 @@ class _Block(frozenset):
     @_uncompiled
     def __enter__(self) -> Counter[str]:
         with _switch_lock:
-            _switch(entry := (self, threading.get_ident(), object()), self)
+            _switch(entry := (self, get_ident(), object()), self)
             return _counters.setdefault(entry, Counter())
 
     @_uncompiled
     def __exit__(self, *exception: object) -> None:
         with _switch_lock:
-            entries = [entry for entry in _counters if entry[0] is self]
             # This thread's last, if it has one: a generator may end in another thread.
-            for entry in sorted(entries, key=lambda entry: entry[1] == threading.get_ident())[-1:]:
+            for entry in sorted(
+                (entry for entry in _counters if entry[0] is self),
+                key=lambda entry: entry[1] == get_ident(),
+            )[-1:]:
                 del _counters[entry]
                 _switch(entry)
 
@@ -1181,7 +1213,7 @@ class _Block(frozenset):
 @_uncompiled
 def _switch(who: object, names: Any = ()) -> None:
     """Note which ops `who` now wants, and then override exactly the ops that anyone wants."""
-    if not hasattr(torch.library, "get_kernel"):
+    if not hasattr(library, "get_kernel"):
         raise RuntimeError(f"the switch needs torch 2.9, not {torch.__version__}")
     # Not torch.cuda.is_available(), after which a forked child could use no GPU.
     keys = ["CUDA"] if torch.backends.cuda.is_built() else []
@@ -1189,7 +1221,7 @@ def _switch(who: object, names: Any = ()) -> None:
         if backend("cpu") != "aten":
             keys.append("CPU")
     except RuntimeError:  # GEMSKIT_BACKEND names a file that cannot serve the CPU
-        if not torch.cuda.device_count():
+        if not cuda.device_count():
             raise
     with _switch_lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -1200,7 +1232,7 @@ def _switch(who: object, names: Any = ()) -> None:
         for name in _enabled.keys() - wanted:
             del _enabled[name]
         for name in wanted - _enabled.keys():
-            _enabled[name] = torch.library.Library("aten", "IMPL")
+            _enabled[name] = library.Library("aten", "IMPL")
             for overload in _OPS[name].overloads.split():
                 for key in keys:
                     _enabled[name].impl(
@@ -1212,7 +1244,7 @@ def _switch(who: object, names: Any = ()) -> None:
 def _override(name: str, overload: str, key: str) -> Callable:
     """What the dispatcher calls for one of aten's overloads, on the devices of one key."""
     op, in_place = _OPS[name], overload.endswith("_")
-    topmost = functools.partial(torch.library.get_kernel, f"aten::{overload}", key)
+    topmost = partial(library.get_kernel, f"aten::{overload}", key)
     beneath = topmost()
 
     @_uncompiled
@@ -1252,8 +1284,8 @@ import timeit  # noqa: E402
 
 def _self_check() -> bool:
     """Report on this machine's device: each op that this file has, in each dtype, against aten."""
-    gpu = torch.cuda.is_available()
-    hardware = torch.cuda.get_device_name() if gpu else platform.machine()
+    gpu = cuda.is_available()
+    hardware = cuda.get_device_name() if gpu else platform.machine()
     print(f"gemskit {__version__}, torch {torch.__version__}, {hardware}")
     if not (gpu or "riscv" in hardware):  # of the CPUs, only SpacemiT's runs kernels
         os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -1286,19 +1318,19 @@ def _check_op(name: str, x: Tensor) -> str:
     tensors = args[: op.tensors]
     if not (plan := _plan(name, tensors, args[op.tensors :])):
         return "not in the kernel file, so aten serves it"
-    expected = op.describe(*[a.cpu().double() if torch.is_tensor(a) else a for a in args]).aten()
+    expected = op.describe(*[a.cpu().double() if is_tensor(a) else a for a in args]).aten()
     error = (plan.run(tensors).cpu() - expected).abs().max() / expected.abs().max()
     verdict = "ok" if error < 1e-5 + torch.finfo(x.dtype).eps else "FAILED: MISMATCH"
     if not _interpreted():
-        verdict += f"  {_seconds(op.describe(*args).aten) / _seconds(plan.run, tensors):.1f}x aten"
+        verdict += (
+            f"  {_seconds(op.describe(*args).aten) / _seconds(lambda: plan.run(tensors)):.1f}x aten"
+        )
     return f"{list(args[op.tensors // 2].shape)!s:18} error {error:.0e}  {verdict}"
 
 
-def _seconds(function: Callable, *args: Any) -> float:
+def _seconds(function: Callable) -> float:
     """The quickest of a few runs of calls. Reading a result waits for the device."""
-    return min(
-        timeit.repeat(lambda: bool([function(*args) for _ in range(10)][-1].any()), number=1)
-    )
+    return min(timeit.repeat(lambda: bool([function() for _ in range(10)][-1].any()), number=1))
 
 
 if __name__ == "__main__":

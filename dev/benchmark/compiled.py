@@ -47,7 +47,7 @@ class Step(NamedTuple):
 
 
 def _attention(ops: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return ops.softmax(q @ k.mT / 8.0, -1) @ v  # Inductor's fusion fails on an int here
+    return ops.softmax(q @ k.mT / 8.0, -1) @ v  # with an int, Inductor fails on aten's op
 
 
 def _loss(ops: Any, hidden: Tensor, weights: Tensor, labels: Tensor) -> Tensor:
@@ -97,8 +97,8 @@ def warm_up(name: str, way: str) -> Callable[[], list[Tensor]]:
         for shape in step.shapes
     ]
     labels = [torch.randint(step.labels[1], step.labels[0], device="cuda")] if step.labels else []
-    # Given a slice of dynamic size, torch 2.11 fails in this analysis, with aten's op too.
-    sliced = dynamic and step.function is _log_probabilities
+    # Given aten's op on a slice of dynamic size, torch 2.11 fails in this analysis.
+    sliced = dynamic and step.function is _log_probabilities and ops is _ATEN
     options: Any = {"triton.coalesce_tiling_analysis": False} if sliced else None
     function = torch.compile(step.function, dynamic=dynamic, fullgraph=True, options=options)
     grad = torch.randn_like(function(ops, *leaves, *labels))

@@ -38,7 +38,7 @@ def test_the_list_is_complete_and_they_stand_in_one_place():
             case _:
                 continue
         lines |= {name: node.lineno for name in names if name[0] == "_" and name[-2:] != "__"}
-    del lines["_C"]  # the module that holds them
+    del lines["_C"], lines["_fused_softmax"]  # the module that holds them, and an op of ours
     assert lines.keys() == PRIVATE.keys()
     assert max(lines.values()) - min(lines.values()) < 20
 

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import gc
 import subprocess
 import weakref
@@ -10,8 +11,10 @@ from unittest import mock
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounter
+from torch._inductor.compile_fx import compile_fx
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -76,6 +79,70 @@ def test_a_compiler_sees_the_graph_that_atens_op_gives(name):
         return graph_of(lambda x: getattr(library, name)(x / 8, -1, torch.float32), matrix().half())
 
     assert graph(gemskit)[0] == graph(torch)[0]
+
+
+def rewritten(function):
+    """The function after Inductor's patterns have rewritten it, and a list for its graphs' code."""
+    graphs = []
+
+    def keep(module, *args, **kwargs):
+        graphs.append(module.code)
+        return make_boxed_func(module.forward)
+
+    torch.compiler.reset()
+    backend = functools.partial(compile_fx, inner_compile=keep)
+    return torch.compile(function, fullgraph=True, backend=backend), graphs
+
+
+def plain(softmax, x):
+    return softmax(x @ x.cos().mT / 3.0, -1) @ x.sin()
+
+
+def heads_first(softmax, x):
+    q, k, v = (part.transpose(0, 1) for part in (x, x.cos(), x.sin()))
+    return softmax(q @ k.mT / 3.0, -1) @ v
+
+
+def masked_in_place(softmax, x):
+    scores = (x @ x.cos().mT).div_(3.0).add_(x.detach()[:, :1])
+    return softmax(scores, -1) @ x.sin()
+
+
+# With aten's softmax, Inductor gets each of the others wrong, or raises, in torch 2.11 or later.
+ATTENTION = {
+    "plain": plain,
+    "over queries": lambda softmax, x: softmax(x @ x.cos().mT / 3.0, -2) @ x.sin(),
+    "an int divisor": lambda softmax, x: softmax(x @ x.cos().mT / 3, -1) @ x.sin(),
+    "masked": lambda softmax, x: softmax(x @ x.cos().mT / 3.0 + x.detach()[:, :1], -1) @ x.sin(),
+    "masked in place": masked_in_place,
+    "heads first": heads_first,
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("form", ATTENTION)
+@torch._inductor.config.patch(force_disable_caches=True)
+def test_inductor_fuses_only_the_attention_that_it_gets_right(form, training):
+    compiled, graphs = rewritten(functools.partial(ATTENTION[form], gemskit.softmax))
+    x = matrix(16, 16).view(4, 4, 4, 4).requires_grad_(training)
+    run = with_gradient if training else lambda function, x: function(x)
+    expected = run(functools.partial(ATTENTION[form], torch.softmax), x)
+    assert_close(run(compiled, x), expected, rtol=1e-4, atol=1e-3)
+    if form == "plain" and DEVICE == "cpu":  # a GPU's float32 attention is fused only with TF32
+        assert "scaled_dot_product" in graphs[0]
+
+
+def test_inductor_compiles_a_slice_of_dynamic_size(paths):
+    """Before torch 2.12 its tiling for a GPU raises on aten's op, so it gets the kernel."""
+
+    def chosen(log_softmax, x):
+        return log_softmax(x[:, :-1], -1).gather(-1, x[:, 1:].argmax(-1, True))
+
+    x = matrix(15, 8).view(3, 5, 8).clone()
+    compiled = torch.compile(chosen, fullgraph=True, dynamic=True)
+    assert_close(compiled(gemskit.log_softmax, x), chosen(torch.log_softmax, x))
+    assert bool(paths) == (torch.__version__ < "2.12")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -175,7 +242,9 @@ def test_export(name, strict, paths):
 
 def test_registered_schemas_never_change():
     """A program saved from a strict export calls these by name."""
-    assert [str(op.registered._schema) for op in gemskit._OPS.values()] == [
+    ops = [op.registered for op in gemskit._OPS.values()]
+    assert [str(op._schema) for op in (torch.ops.gemskit._fused_softmax.default, *ops)] == [
+        "gemskit::_fused_softmax(str name, Tensor input, int dim, ScalarType? dtype) -> Tensor",
         "gemskit::softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
         "gemskit::softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor",
         "gemskit::log_softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
@@ -419,8 +488,8 @@ def test_a_launch_happens_on_the_tensors_device(monkeypatch):
     events = []
 
     @contextlib.contextmanager
-    def device(device):
-        events.append(f"enter {device.index}")
+    def device(index):
+        events.append(f"enter {index}")
         yield
         events.append("exit")
 
