@@ -341,7 +341,9 @@ def _route(tensors: tuple) -> str:
     for x in tensors:
         if type(x) not in _PLAIN:  # a subclass. Dynamo's fake tensors pass for plain
             return "aten"
-        try:  # the dispatcher copes with what is empty, meta, a lazy zero or lazily negated
+        # The dispatcher copes with what is lazily negated, or has no data: an empty or meta tensor,
+        # or the zeros that autograd passes without allocating them.
+        try:
             watched = watched or not x.data_ptr() or x.is_neg()
         except RuntimeError:  # it has no storage: sparse, or batched by autograd
             watched = True
@@ -441,7 +443,8 @@ class _Gemskit(Function):
 _apply = super(Function, _Gemskit).apply  # type: ignore[attr-defined]
 
 _namespace = "gemskit"
-while list(_ops := getattr(torch.ops, _namespace)):  # taken by a second copy, or before a reload
+# _ops is torch.ops.gemskit, or gemskit_ if a second copy, or this one before a reload, has that.
+while list(_ops := getattr(torch.ops, _namespace)):
     _namespace += "_"
 _library = library.Library(_namespace, "FRAGMENT")
 
@@ -466,14 +469,15 @@ def _define(signature: str, describe: Callable, **fields: Any) -> None:
         # Our gradients run only backward, and do not conjugate.
         if _in_torch_func() or _in_forward_ad() or args[0].is_complex():
             return _by_aten(name, *args)
-        while "Autograd" in str(keys):  # leave the dispatcher's keys that come after autograd
+        # Leave the dispatcher's keys that come after autograd. Only their text is public.
+        while "Autograd" in str(keys):
             keys = keys.remove(keys.highestPriorityTypeId())
         if not any(x.requires_grad for x in args[:count]):
             return op.redispatch(keys, *args)
         plan = describe(*args)  # for this call alone, so it may keep its tensors
         plan.run = lambda _: op.redispatch(keys, *args)
         # A compiler traces the gradient with fake tensors, which _run would send to aten.
-        return _apply(*args[:count], plan, lambda op, xs, rest: _OPS[op].registered(*xs, *rest))
+        return _apply(*args[:count], plan, lambda key, xs, rest: _OPS[key].registered(*xs, *rest))
 
     _library.impl(name, on_data, "CompositeExplicitAutograd")
     _library.impl(name, with_autograd, "Autograd", with_keyset=True)
@@ -762,8 +766,9 @@ def _fused_softmax(name: str, x: Tensor, dim: int, dtype: Any) -> Tensor:
     Inductor turns matmul, softmax, matmul into fused attention, but matches too loosely: it ignores
     `dim` and more, with a silently wrong result. So attention that it might misread is hidden.
     """
-    # Signs of trouble in the text of the graph so far, which has a line for each op: scores that an
-    # int divides, on which it raises, or dims in an order other than k.mT's and the usual heads'.
+    # Signs of trouble in the text of the graph so far, which has a line for each op. Such as:
+    #   div.Tensor](args = (%view_2, 8)                 it raises on scores that an int divides
+    #   permute.default](args = (%q, [1, 0, 2, 3])      it knows only k.mT and transpose(1, 2)
     signs = r"div\.T.*view\w*, \d+\)|permute\..*\[(?!0, 1, 3, 2|0, 2, 1, 3)(\d, ){3}\d]"
     if torch.__version__ < "2.12":
         if "(" in str(x.numel()):  # as in batch * (length - 1), on which its tiling raises

@@ -581,14 +581,16 @@ def check(case, file, inputs=None):
             *(f"  kernel  {launch}" for launch in dict.fromkeys(LAUNCHES)),
             f"{type(cause).__name__}: {cause}",
             *re.findall(r'.*kernels_\w+.py", line.*\n.*', traceback.format_exc()),
-            AS_A_TEST.format(case, file) if case.shapes else "",
+            AS_A_TEST.format(case, file, HERE) if case.shapes else "",
         ]
         surprise = None if isinstance(cause, AssertionError) else error  # keeps its traceback
         raise AssertionError("\n".join(lines)) from surprise
 
 
 AS_A_TEST = """
-# To repeat it, paste this into a new test file, or the function alone into test_gemskit.py.
+# To keep this test, paste its function into test_gemskit.py, above `def main`. Or put all of this
+# in a new file, and run that apart from your own tests, since it sets up Triton in its process:
+#   PYTHONPATH='{2}' python -m pytest -p test_gemskit FILE
 from test_gemskit import Case, Layout, check, inf, nan, torch
 
 def test_{0.op}_as_fuzzed():

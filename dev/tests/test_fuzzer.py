@@ -66,16 +66,23 @@ def test_a_report_explains_its_fault_and_ends_in_a_test(tmp_path, fault):
 def test_the_fuzzer_finds_a_fault_and_its_test_passes_once_that_is_mended(tmp_path):
     tests = (ROOT / "test_gemskit.py").read_text()
     hasty = tests.replace("SHRINKING, HUNG = 20,", "SHRINKING, HUNG = 1,")
-    (copy(tmp_path, "nvidia") / "test_gemskit.py").write_text(hasty)
-    with open(tmp_path / "kernels_nvidia.py", "a") as kernels:
+    folder = copy(tmp_path / "src", "nvidia")
+    (folder / "test_gemskit.py").write_text(hasty)
+    with open(folder / "kernels_nvidia.py", "a") as kernels:
         kernels.write("right, addmv = addmv, lambda *args: right(*args[:-1], 2 * args[-1])")
-    report = python(tmp_path, "test_gemskit.py", 60, "--op", "addmv", "--cores", 1, status=1)
-    (tmp_path / "test_pasted.py").write_text(as_a_test(report))
-
+    report = python(folder, "test_gemskit.py", 60, "--op", "addmv", "--cores", 1, status=1)
     plain = {"PYTEST_ADDOPTS": None, "TRITON_INTERPRET": None}
-    assert "wanted" in python(tmp_path, "-m", "pytest", "test_pasted.py", status=1, **plain)
-    shutil.copy(ROOT / "kernels_nvidia.py", tmp_path)
-    assert "1 passed in" in python(tmp_path, "-m", "pytest", "test_pasted.py", **plain)
+
+    # Each of the two places that the report names.
+    (tmp_path / "test_pasted.py").write_text(as_a_test(report))
+    path, command = re.search(r"PYTHONPATH='(.*)' python (.*) FILE", report).groups()
+    assert "wanted" in python(
+        tmp_path, *command.split(), "test_pasted.py", status=1, path=path, **plain
+    )
+    shutil.copy(ROOT / "kernels_nvidia.py", folder)
+    function = as_a_test(report).split("\n", 1)[1]
+    (folder / "test_gemskit.py").write_text(tests.replace("def main(", f"{function}\ndef main("))
+    assert "1 passed" in python(tmp_path, "-m", "pytest", "src", "-k", "as_fuzzed", **plain)
 
 
 def test_variants_of_a_case_have_other_values_and_offsets_and_pass():
