@@ -31,6 +31,12 @@ def only_addmv(folder):
     return path
 
 
+def spoil_addmv(folder):
+    """Double its alpha."""
+    with open(folder / "kernels_nvidia.py", "a") as kernels:
+        kernels.write("right, addmv = addmv, lambda *args: right(*args[:-1], 2 * args[-1])")
+
+
 def python(folder, *args, status=0, path="", **variables):
     """`path` goes before PYTHONPATH, and a variable set to None is removed."""
     paths = filter(None, [str(path), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])

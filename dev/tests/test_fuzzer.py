@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import test_gemskit
-from test_copying import ROOT, copy, python
+from test_copying import ROOT, copy, python, spoil_addmv
 from test_gemskit import INTERPRETED, check, sliced, transposed
 
 SOURCE = (ROOT / "kernels_kunlunxin.py").read_text()
@@ -68,8 +68,7 @@ def test_the_fuzzer_finds_a_fault_and_its_test_passes_once_that_is_mended(tmp_pa
     hasty = tests.replace("SHRINKING, HUNG = 20,", "SHRINKING, HUNG = 1,")
     folder = copy(tmp_path / "src", "nvidia")
     (folder / "test_gemskit.py").write_text(hasty)
-    with open(folder / "kernels_nvidia.py", "a") as kernels:
-        kernels.write("right, addmv = addmv, lambda *args: right(*args[:-1], 2 * args[-1])")
+    spoil_addmv(folder)
     report = python(folder, "test_gemskit.py", 60, "--op", "addmv", "--cores", 1, status=1)
     plain = {"PYTEST_ADDOPTS": None, "TRITON_INTERPRET": None}
 

@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from test_copying import PRELUDE, ROOT, copy, only_addmv, python
+from test_copying import PRELUDE, ROOT, copy, only_addmv, python, spoil_addmv
 
 PAGE = (ROOT / "docs" / "vendoring.md").read_text()
 FEW = "softmax-float32 and not log or rank_64 or nested or bad_out"
@@ -122,8 +122,7 @@ def test_fuzzing(host):
 
 
 def test_a_wrong_kernel_fails_the_tests(tmp_path):
-    with open(vendor(tmp_path) / "kernels_nvidia.py", "a") as kernels:
-        kernels.write("right, addmv = addmv, lambda *args: right(*args[:-1], 2 * args[-1])")
+    spoil_addmv(vendor(tmp_path))
     output = run(tmp_path, *command("flat", 1), "-k", "offsets and 536 or rank_64", status=1)
     assert "should be" in output and "1 failed, 1 passed" in output
 
