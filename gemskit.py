@@ -779,7 +779,7 @@ def _fused_softmax(name: str, x: Tensor, dim: int, dtype: Any) -> Tensor:
     mode = fx.experimental.proxy_tensor.get_proxy_mode()
     text = str(mode and mode.tracer.graph)
     y = getattr(torch, name)(x, dim, dtype)
-    if "%bmm" in text and (dim != -1 or re.search(signs, text)):
+    if "%bmm" in text and (dim != -1 or re.search(signs, text)):  # dim is counted from the end
         return y[None].squeeze(0)  # these views are in none of its patterns, and cost nothing
     return y
 
@@ -971,7 +971,10 @@ def _stretch(inputs: int, output_size: Any, scales: Any) -> tuple:
     scales = min(max(given, 2.0**-32), 2.0**63) if given > 0 else None
     if output_size is None:
         output_size = torch.sym_int(inputs * (scales or 0))
-    sizes = _sizes("output_size", output_size if isinstance(output_size, _SIZES) else [output_size])
+    sizes = _sizes(
+        "output_size (by default length * scales)",
+        output_size if isinstance(output_size, _SIZES) else [output_size],
+    )
     if len(sizes) != 1 or min(*sizes, inputs) < 1:
         raise RuntimeError(f"{inputs} inputs cannot fill {sizes}, from output_size or scales")
     return sizes[0], scales

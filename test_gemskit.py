@@ -1123,7 +1123,7 @@ ERRORS = [  # op, arguments, the error, words in its message
     ("upsample_nearest1d", [SIGNAL, [2, 2]], RuntimeError, "output_size"),
     ("upsample_nearest1d", [SIGNAL, 2**62], RuntimeError, "overflow"),
     ("upsample_nearest1d", [SIGNAL, 4, "2"], TypeError, "scales"),
-    *(("upsample_nearest1d", [SIGNAL, None, s], RuntimeError, "_size") for s in (nan, inf, -1)),
+    *(("upsample_nearest1d", [SIGNAL, None, s], RuntimeError, "scales") for s in (nan, inf, -1)),
     ("upsample_nearest1d_backward", [SIGNAL, 5, [1, 1, 2]], RuntimeError, r"grad_output.*5"),
     ("upsample_nearest1d_backward", [SIGNAL, 4, [1, 2]], RuntimeError, "input_size"),
     ("slice_backward", [V, [4], 0, 0, 2, 1], RuntimeError, r"expand.*\[2\].*\[3\]"),
