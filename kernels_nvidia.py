@@ -177,7 +177,8 @@ def _gemskit_softmax_resident(
     x = _convert(_load(x_ptr, x_layout, at, mask, -_INF), _sum_type(y_ptr.dtype, x_ptr.dtype))
     top = _top(x, EXACT)
     # The layers past LAYERS hold exp(-inf). Given plain zeros, the compiler drops their work.
-    total = _total(tl.where(_range(LAYERS, 0, 4) < LAYERS, _terms(x - top, y_ptr), 0.0), EXACT)
+    terms = tl.where(_range(LAYERS, 0, 4) < LAYERS, _terms(x - top, y_ptr), 0.0)
+    total = _steps(terms) * 2**-34 if EXACT else _row_sum(terms) * 2**-8
     _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG))
 
 
@@ -236,22 +237,18 @@ def _terms(values: tl.tensor, y_ptr):
 
 
 @triton.jit
-def _total(terms: tl.tensor, EXACT: tl.constexpr):
-    """sum(terms) / 256 along each row, of up to 2^14 terms between 0 and 256.
+def _steps(terms: tl.tensor):
+    """sum(terms) along each row, as an int64 count of 2^-26, for up to 2^14 terms from 0 to 256.
 
-    A float sum's last bits depend on its order, and so on the tile, the batch and the padding. An
-    EXACT one rounds each term to a multiple of 2^-26 and adds integers, so a row has the same bits
-    wherever it stands. Converting to int64 is slow, so float adds do the rounding: the bits of a
-    float32 count steps of 2^-8 from 32768 (0x47000000), and of 2^-26 around 3/16 (0x3E400000).
+    A float sum's last bits depend on its order, and so on the tile, the batch and the padding. This
+    EXACT one rounds each term and adds integers, so a row has the same bits wherever it stands.
+    Converting to int64 is slow, so float adds do the rounding: the bits of a float32 count steps of
+    2^-8 from 32768 (0x47000000), and of 2^-26 around 3/16 (0x3E400000).
     """
-    if EXACT:
-        coarse = terms + 32768
-        fine = terms + (32768.1875 - coarse)  # 3/16, plus what `coarse` has rounded off
-        steps = _row_sum(coarse.to(tl.int32, bitcast=True) - 0x47000000).to(tl.int64) << 18
-        steps += _row_sum(fine.to(tl.int32, bitcast=True) - 0x3E400000)
-        return steps.to(tl.float32) * 2**-34
-    else:
-        return _row_sum(terms) * 2**-8
+    coarse = terms + 32768
+    fine = terms + (32768.1875 - coarse)  # 3/16, plus what `coarse` has rounded off
+    steps = _row_sum(coarse.to(tl.int32, bitcast=True) - 0x47000000).to(tl.int64) << 18
+    return steps + _row_sum(fine.to(tl.int32, bitcast=True) - 0x3E400000)
 
 
 @triton.jit
@@ -313,8 +310,8 @@ def _resident_tile(views: list[_View]) -> _Tile | None:
 
     side = min(side, padded)
     layers = _cdiv(padded if result.small else length, side)  # those of only padding are dropped
-    if layers > 4:
-        layers += -layers % (2 if layers <= 16 else 4)  # each count of layers is another compile
+    if layers > 4:  # each count is another compile, and a backward's spare layers cost it little
+        layers += -layers % (4 if layers > 12 or (len(views) > 2 and inner == 1) else 2)
     warps = _fit(outer * padded * inner // (32 * per_thread), 16)
     return _Tile((outer, side, inner), layers, warps)
 
@@ -371,15 +368,16 @@ log_softmax_backward = functools.partial(softmax_backward, log=True)
 #     part 1        -1          -1       still scanning, so parts 0 and 2 wait
 #     part 2    top 2.5   total 52.3     posted
 #
-# Dense rows that are not known to be aligned still get vectors, by PEEL. It cuts each row into an
-# aligned body and up to 14 elements on its edges, which part 0 writes. For rows of 19:
+# Dense rows that are not aligned still get vectors, by PEEL. It cuts each tile into an aligned body
+# and up to 14 elements on its edges. For a tile from offset 19 to 37:
 #
 #     offset    16 17 18 | 19 20 21 22 23 | 24 ... 31 | 32 33 34 35 36 37 | 38
-#     row 1              |      edge      |   body    |       edge        |
+#                        |      edge      |   body    |       edge        |
 #
 # A row along memory is a bundle by itself. Forward, its bits depend on no other row, because on
-# one model of GPU its length alone decides how it is cut, and the pieces are merged exactly. That
-# is why the forward's scan does not peel: where a body starts depends on the rows before it.
+# one model of GPU its length alone decides how it is cut, and the pieces are merged exactly. But
+# where a peeled body starts does depend on the rows before it. So if the length is ODD, meaning no
+# multiple of 8, each tile is summed exactly too, whether or not it is peeled.
 
 _CACHED = 2**20  # elements of a bundle, past which the parts in flight no longer fit in cache
 _PATIENCE = 64  # polls for each tile of a part: in all, several times as long as a program runs
@@ -389,46 +387,48 @@ _PATIENCE = 64  # polls for each tile of a part: in all, several times as long a
 def _gemskit_softmax_split(
     y_ptr, board, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout,
     parts: tl.tensor, tiles: tl.tensor, patience: tl.tensor,
-    LOG: tl.constexpr, EXACT: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr,
-    SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+    LOG: tl.constexpr, EXACT: tl.constexpr, ODD: tl.constexpr, PEEL: tl.constexpr,
+    PARTS: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """y = exp(x - top) / total, or its LOG. One program takes one part of a bundle of rows."""
     SUM: tl.constexpr = _sum_type(y_ptr.dtype, x_ptr.dtype)
     bundle, mine = _divmod(tl.program_id(0).to(INDEX), parts)
-    if PEEL:
-        edges, on_edge = _edges(bundle, sizes[1])
-        x_edges = _convert(tl.load(x_ptr + edges, on_edge), SUM)
-
     is_top = _range(2, 2, 4) == 0  # of a part's two words
     bits = tl.zeros((PARTS, SIDES[0], 2, SIDES[2]), board.dtype.element_ty)
     part = mine.to(tl.int32)
     while part < PARTS:  # once, unless a part is late
         # A top and a total for each place in the box, so that threads meet only after the loop.
-        tops = tl.full((1, SIDES[0], SIDES[1], SIDES[2]), -_INF, SUM)
+        tops = tl.full((1, 1, 1) if ODD else SIDES, -_INF, SUM)[None]
         totals = tl.zeros_like(tops)
         for tile in range(part * tiles, part * tiles + tiles):
-            at, mask = _along(bundle, tile, sizes, False, SIDES, LAYERS)
-            x = _convert(_load(x_ptr, x_layout, at, mask, -_INF), SUM)
-            old_tops, tops = tops, tl.maximum(tops, tl.max(x, 0, keep_dims=True))
-            added = tl.sum(_exp_below(x, tops), 0, keep_dims=True)
+            at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
+            x, old_tops = _convert(_load(x_ptr, x_layout, at, mask, -_INF, _KEEP), SUM), tops
+            if ODD:  # one top, and as a scalar, or Triton would lay out the edges like the body
+                x_edges = tl.load(x_ptr + edges, on_edge, -_INF).to(SUM)[None, None, None]
+                tops = tl.maximum(tops, tl.maximum(_top(x, EXACT), tl.max(_top(x_edges, EXACT))))
+                steps = tl.sum(_steps(_exp_below(x_edges, tl.max(tops)) * 256))
+                added = (steps + _steps(_exp_below(x, tops) * 256)) * 2**-34
+            else:
+                tops = tl.maximum(tops, tl.max(x, 0, keep_dims=True))
+                added = tl.sum(_exp_below(x, tops), 0, keep_dims=True)
             # Left to itself, the compiler might fuse this in one compile and not in another.
             totals = tl.fma(totals, _exp_below(old_tops, tops), added)
         words = tl.where(is_top, *_merge(tops, totals, sizes[1], EXACT))
-        bits, part = _exchange(board, bundle, part, words, parts, patience, PARTS)
+        bits, part = _exchange(board, bits, bundle, part, words, parts, patience, PARTS)
 
     words = bits.to(SUM, bitcast=True)  # layers past the last part hold zeros
     tops = tl.sum(tl.where(is_top, words, 0.0), 2, keep_dims=True)
     tops = tl.where(_range(PARTS, 0, 4) < parts, tops, -_INF)
     totals = tl.sum(tl.where(is_top, 0.0, words), 2, keep_dims=True)
     for back in range(tiles):  # backwards: the last tile scanned is the likeliest to be in cache
-        at, mask = _along(bundle, mine * tiles + tiles - 1 - back, sizes, PEEL, SIDES, LAYERS)
+        tile = mine * tiles + tiles - 1 - back
+        at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
         x = _convert(_load(x_ptr, x_layout, at, mask, 0, _DROP), SUM)
         top, total = _merge(tops, totals, sizes[1], EXACT)  # here, it overlaps a lone tile's load
+        if PEEL:
+            x_edges = tl.load(x_ptr + edges, on_edge).to(SUM)
+            tl.store(y_ptr + edges, _y(x_edges, tl.max(top), tl.sum(total), y_ptr, LOG), on_edge)
         _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG), _DROP)
-        if PEEL and mine + back == 0:  # once, in part 0
-            # The row's top and total as scalars, or Triton would lay out the edges like the body.
-            y_edges = _y(x_edges, tl.max(top), tl.sum(total), y_ptr, LOG)
-            tl.store(y_ptr + edges, _convert(y_edges, y_ptr.dtype.element_ty), on_edge)
 
 
 @triton.jit
@@ -441,33 +441,31 @@ def _gemskit_softmax_backward_split(
     """dx = y * (dy - total), or LOG's formula. One program takes one part of a bundle of rows."""
     SUM: tl.constexpr = _sum_type(dx_ptr.dtype, y_ptr.dtype)
     bundle, mine = _divmod(tl.program_id(0).to(INDEX), parts)
-    if PEEL:
-        edges, on_edge = _edges(bundle, sizes[1])
-        dy_edges = _convert(tl.load(dy_ptr + edges, on_edge, 0), SUM)
-        y_edges = _convert(tl.load(y_ptr + edges, on_edge, 0), SUM)
-
     bits = tl.zeros((PARTS, SIDES[0], 1, SIDES[2]), board.dtype.element_ty)
     part = mine.to(tl.int32)
     while part < PARTS:  # once, unless a part is late
-        totals = tl.zeros((1, SIDES[0], SIDES[1], SIDES[2]), SUM)
+        totals = tl.zeros(SIDES, SUM)[None]
         for tile in range(part * tiles, part * tiles + tiles):
-            at, mask = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
+            at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
             terms = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _KEEP), SUM)
             if not LOG:
                 terms *= _convert(_load(y_ptr, y_layout, at, mask, 0, _KEEP), SUM)
+            if PEEL:  # each place takes an equal share of the edges' sum
+                weights = 1 if LOG else tl.load(y_ptr + edges, on_edge, 0)
+                totals += tl.sum(tl.load(dy_ptr + edges, on_edge, 0).to(SUM) * weights) / SIDES[1]
             totals += tl.sum(terms, 0, keep_dims=True)
-        bits, part = _exchange(board, bundle, part, _row_sum(totals), parts, patience, PARTS)
+        bits, part = _exchange(board, bits, bundle, part, _row_sum(totals), parts, patience, PARTS)
 
     total = _row_sum(bits.to(SUM, bitcast=True))
-    if PEEL:  # each program adds the edges to its own copy of the row's total, as a scalar
-        total = tl.sum(total) + tl.sum(dy_edges if LOG else dy_edges * y_edges)
-        if mine == 0:
-            dx_edges = _convert(_dx(dy_edges, y_edges, total, LOG), dx_ptr.dtype.element_ty)
-            tl.store(dx_ptr + edges, dx_edges, on_edge)
     for back in range(tiles):
-        at, mask = _along(bundle, mine * tiles + tiles - 1 - back, sizes, PEEL, SIDES, LAYERS)
+        tile = mine * tiles + tiles - 1 - back
+        at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
         dy = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _DROP), SUM)
         y = _convert(_load(y_ptr, y_layout, at, mask, 0, _DROP), SUM)
+        if PEEL:
+            dy_edges = tl.load(dy_ptr + edges, on_edge).to(SUM)
+            y_edges = tl.load(y_ptr + edges, on_edge).to(SUM)
+            tl.store(dx_ptr + edges, _dx(dy_edges, y_edges, tl.sum(total), LOG), on_edge)
         _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG), _DROP)
 
 
@@ -476,31 +474,23 @@ def _along(
     bundle: tl.tensor, tile: tl.tensor, sizes: tl.tuple,
     PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
 ):  # fmt: skip
-    """The indices and the mask of a bundle's tile number `tile`, counted along its rows."""
+    """The indices and the mask of a bundle's tile number `tile`, counted along its rows, and the
+    offsets and the mask of its edges."""
     # Compared apart, a layer's start and a place in it need no register for each element.
-    first, place = (tile * LAYERS + _range(LAYERS, 0, 4)) * SIDES[1], _range(SIDES[1], 2, 4)
+    first, place = _range(LAYERS, 0, 4) * SIDES[1], _range(SIDES[1], 2, 4)
+    begin = tile * LAYERS * SIDES[1]
     if PEEL:  # which indexes all the rows as one
-        start, stop = _body(bundle, sizes[1])
-        return (0, start + first + place), place < stop - start - first
+        begin += bundle * sizes[1]
+        end = tl.minimum(begin + LAYERS * SIDES[1], bundle * sizes[1] + sizes[1])
+        start = (begin + 7) >> 3 << 3  # the shifts tell the compiler that 8 divides it
+        body = tl.maximum(end - start, 0) >> 3 << 3
+        edges = begin + tl.arange(0, 16)
+        edges = tl.where(edges < start, edges, edges + body)
+        return (0, start + first + place), place < body - first, edges, edges < end
     else:
         o, i, mask = _rows(bundle, sizes, SIDES)
-        return (o, first + place, i), mask & (place < sizes[1] - first)
-
-
-@triton.jit
-def _body(row: tl.tensor, length: tl.tensor):
-    """The offsets at which a peeled row's body starts and stops. The shifts tell the compiler that
-    they are multiples of 8."""
-    return (row * length + 7) >> 3 << 3, (row * length + length) >> 3 << 3
-
-
-@triton.jit
-def _edges(row: tl.tensor, length: tl.tensor):
-    """The offsets and the mask of a peeled row's elements before its body, then after it."""
-    start, stop = _body(row, length)
-    offset = row * length + tl.arange(0, 16)
-    offset = tl.where(offset < start, offset, offset - start + stop)
-    return offset, offset < row * length + length
+        first += begin
+        return (o, first + place, i), mask & (place < sizes[1] - first), tl.arange(0, 16), False
 
 
 @triton.jit
@@ -524,7 +514,7 @@ def _exp_below(values: tl.tensor, top: tl.tensor):
 
 @triton.jit
 def _exchange(
-    board, bundle: tl.tensor, part: tl.tensor, words: tl.tensor, parts: tl.tensor,
+    board, bits: tl.tensor, bundle: tl.tensor, part: tl.tensor, words: tl.tensor, parts: tl.tensor,
     patience: tl.tensor, PARTS: tl.constexpr,
 ):  # fmt: skip
     """Post one part's words, then poll the bundle's board. Returns its bits, a layer for each part,
@@ -545,9 +535,8 @@ def _exchange(
     tl.debug_barrier()  # or a thread could miss what its own program has posted, and scan it again
     each = _range(PARTS, 0, 4)
     slots += each * words.numel
-    bits = tl.load(slots, each < parts, 0, volatile=True)
-    late = tl.min(tl.where(bits == -1, each, PARTS))
-    while (late < PARTS) & (patience > 0):
+    late = 0
+    while (late < PARTS) & (patience >= 0):
         bits = tl.load(slots, each < parts, 0, volatile=True)
         late = tl.min(tl.where(bits == -1, each, PARTS))
         patience -= 1
@@ -614,20 +603,18 @@ def _split_tile(views: list[_View], multiprocessors: int) -> tuple[_Tile, int]:
 def _plan_split(views: list[_View], device: torch.device, arguments: dict) -> Callable:
     result, *inputs = views
     outer, length, inner = result.sizes
-    kernel, words = (
-        (_gemskit_softmax_split, 2) if len(inputs) == 1 else (_gemskit_softmax_backward_split, 1)
-    )
-    dense = all(view.walks == result.walks for view in inputs)
-    peel = dense and inner == 1 and inputs[0].alignment * inputs[0].itemsize < 16
+    kernel = _gemskit_softmax_split if len(inputs) == 1 else _gemskit_softmax_backward_split
+    odd = arguments["EXACT"] and length % 8 > 0
+    peel = odd and all(view.walks == result.walks for view in inputs)
     tile, tiles = _split_tile(views, _multiprocessors(device))
     parts = _cdiv(length, tiles * tile.layers * tile.sides[1])
     programs = parts * _programs((outer, inner), tile.sides[::2])
-    slots = words * math.prod(tile.sides[::2])  # for each program
+    slots = math.prod(tile.sides[::2]) * 2 // len(inputs)  # a row has two forward, one backward
     # No two of a program's threads may poll one slot, or they could disagree on which part is late.
     polled = max(_fit(parts), 32 * tile.warps // slots)
     launch = _bind(
-        kernel, programs, tile, **arguments, parts=parts, tiles=_ONE if tiles == 1 else tiles,
-        patience=_PATIENCE * tiles, PEEL=peel, PARTS=polled,
+        kernel, programs, tile, **arguments, parts=parts, tiles=_one_known(tiles),
+        patience=_PATIENCE * tiles, ODD=odd, PEEL=peel, PARTS=polled,
     )  # fmt: skip
     word = torch.int64 if 8 in (result.itemsize, inputs[0].itemsize) else torch.int32
     return lambda out, *xs: launch(out, out.new_full([programs * slots], -1, dtype=word), *xs)
@@ -734,7 +721,8 @@ def _addmv_tile(mat: _View, vectors: bool) -> _Tile:
         height = _fit(rows, max(128 // mat.itemsize, elements // _fit(cols)))
         width = _fit(cols, elements // height)
     else:
-        width = _fit(cols, 1024)  # capped, so that several rows share each load of vec
+        # Capped, so that several rows share each load of vec, if there are several.
+        width = _fit(cols, max(1024, elements // _fit(rows)))
         height = elements // width
         if vectors and width < 256:
             most_layers = 2  # more would shorten the runs
@@ -745,7 +733,8 @@ def _addmv_tile(mat: _View, vectors: bool) -> _Tile:
 def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> Callable:
     view = _view(mat, 1)
     rows, cols = view.sizes
-    peel = cols >= 128 and mat.stride(1) == 1 and view.alignment * view.itemsize < 16
+    # With under 32 rows, the eight blocks of a peel would be partly empty.
+    peel = rows >= 32 and cols >= 128 and mat.stride(1) == 1 and view.alignment * mat.itemsize < 16
     tile = _addmv_tile(view, vectors=peel or view.alignment > 2)
     height, width = tile.sides[0], tile.sides[1] * tile.layers
     blocks = 8 * _cdiv(rows, 8 * height) if peel else _cdiv(rows, height)
@@ -760,7 +749,7 @@ def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> 
     scaling = {"bias_stride": bias_stride, "beta": beta, "alpha": alpha, "BIAS": beta != 0}
     products = _bind(
         _gemskit_addmv, blocks * parts, tile, reach, sizes=_sizes(view), mat_layout=view.layout,
-        vec_stride=_ONE if vec_stride == 1 else vec_stride, parts=_ONE if parts == 1 else parts,
+        vec_stride=_one_known(vec_stride), parts=_one_known(parts),
         tiles=tiles, PEEL=peel, **scaling | ({"alpha": 1.0, "BIAS": False} if parts > 1 else {}),
     )  # fmt: skip
     if parts == 1:
@@ -838,22 +827,23 @@ def _first_reader(i: tl.tensor, ratio: tl.tensor, BITS: tl.constexpr):
 @triton.jit
 def _gemskit_upsample_nearest1d_backward(
     dx_ptr, dy_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout, outputs: tl.tensor,
-    ratio: tl.tensor,
+    inputs: tl.tensor, begin: tl.tensor, ratio: tl.tensor,
     BITS: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """dx[row, i] = sum(dy[row, first(i) : first(i + 1)]). One program writes a box of dx.
 
+    `sizes` are those of dx[:, begin:end], which is what this launch writes.
     SIDES are (rows, inputs, threads). Those threads share an input's readers, LAYERS at a time.
     """
     SUM: tl.constexpr = _sum_type(dx_ptr.dtype)
-    rows, inputs = sizes
-    at, mask = _box(tl.program_id(0).to(INDEX), (rows, inputs, 1), (SIDES[0], SIDES[1], 1))
-    row, i = at[0], at[1]
+    rows, count = sizes
+    at, mask = _box(tl.program_id(0).to(INDEX), (rows, count, 1), (SIDES[0], SIDES[1], 1))
+    row, i = at[0], at[1] + begin
     first = tl.where(i < inputs, _first_reader(i, ratio, BITS), outputs)
     stop = tl.where(i + 1 < inputs, _first_reader(i + 1, ratio, BITS), outputs)
     stop = tl.minimum(stop, outputs)
     layer = _range(LAYERS, 0, 4)
-    dx = tl.zeros((1, SIDES[0], SIDES[1], SIDES[2]), SUM)
+    dx = tl.zeros(SIDES, SUM)[None]
     for done in range(0, tl.max(stop - first), LAYERS * SIDES[2]):
         o = first + done + layer * SIDES[2] + _range(SIDES[2], 3, 4)
         dy = _load(dy_ptr, dy_layout, (row, o), (row < rows) & (o < stop) & (layer < LAYERS))
@@ -922,14 +912,32 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> Callab
     bits = (2 * (outputs >> 21) + 2).bit_length()
     # Every lane counts on from its first reader for as long as the input with the most readers.
     last_o = max((inputs + tile.sides[1]) / ratio, outputs) + outputs
-    return _bind(
-        _gemskit_upsample_nearest1d_backward, _programs(dx_view.sizes, tile.sides), tile,
-        reach=max(reach, last_o, inputs + 2**bits * ratio),
-        sizes=_sizes(dx_view, dy_view), outputs=outputs, ratio=ratio, BITS=bits,
+    bind = functools.partial(
+        _bind, _gemskit_upsample_nearest1d_backward,
+        reach=max(reach, last_o, inputs + 2**bits * ratio), inputs=inputs, ratio=ratio, BITS=bits,
         # The tile's third side, the threads, is no group of the views. It only takes lanes.
         dx_layout=dx_view._replace(order=(1, 0, 2)).layout,
         dy_layout=dy_view._replace(order=(2, *dy_view.order)).layout,
     )  # fmt: skip
+
+    # `scales` may crowd most outputs onto the last input or the first few. The first launch then
+    # leaves those outputs out, and a second writes those inputs again, with a program for each.
+    # 2**bits is room for float32's rounding.
+    fair = int(inputs / ratio) + 2**bits  # the later outputs all read the last input
+    begin, readers = inputs - 1, outputs - fair
+    if readers < 0:
+        begin, readers, fair = 0, int(1 / ratio), 0
+    crowded = readers > 16 * factor + 64
+    first = bind(
+        _programs(dx_view.sizes, tile.sides), tile, sizes=_sizes(dx_view, dy_view), begin=_ZERO,
+        outputs=fair if crowded else outputs,
+    )  # fmt: skip
+    if not crowded:
+        return first
+    count, warps = min(int(outputs * ratio) + 2**bits, inputs) - begin, _fit(readers // 512, 16)
+    tile = _Tile((1, 1, 32 * warps), 16, warps)
+    second = bind(rows * count, tile, sizes=(rows, count), begin=begin, outputs=outputs)
+    return lambda dx, dy: (first(dx, dy), second(dx, dy))
 
 
 # ---- slice_backward ------------------------------------------------------------------------------
@@ -938,32 +946,28 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> Callab
 @triton.jit
 def _gemskit_slice_backward(
     dx_ptr, dy_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout, count: tl.tensor,
-    start: tl.tensor, step: tl.tensor, width: tl.tensor, SIDES: tl.constexpr, INDEX: tl.constexpr,
+    start: tl.tensor, step: tl.tensor, SIDES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """dx[o, start + k * step + w, i] = dy[o, k * width + w, i] for k < count and w < width, and 0
-    elsewhere. A slice's width is 1 unless the dims behind its axis have been merged into it.
+    """dx[o, start + k * step, i] = dy[o, k, i] for k < count, and 0 elsewhere.
 
     One program writes a box of dx, zeros included.
     """
     at, mask = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
     o, a, i = at
-    k, w = _divmod(a - start, step)  # unsigned, so before the start k is too large
-    kept = (_unsigned(k, k) < _unsigned(count, k)) & (w < width)
-    dy = _load(dy_ptr, dy_layout, (o, k * width + w, i), mask & kept)
-    _store(dx_ptr, dx_layout, at, mask, dy)
+    k, past = _divmod(a - start, step)  # unsigned, so before the start k is too large
+    kept = (_unsigned(k, k) < _unsigned(count, k)) & (past == 0)
+    _store(dx_ptr, dx_layout, at, mask, _load(dy_ptr, dy_layout, (o, k, i), mask & kept))
 
 
-def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> Callable:
+def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> Callable | None:
     dy_view, merged = _view(dy, dim, dim + 1), _view(dy, dim, dy.dim())
-    width = 1
     # If the axis and the dims behind it merge into one, slice that: it pads less and aligns more.
-    # With a step that costs a division for each element, and pays only for unaligned inner runs.
-    if len(merged.walks[1]) == 1 and (step == 1 or (dy_view.order[0], dy_view.alignment) == (2, 1)):
+    if step == 1 and len(merged.walks[1]) == 1:
         behind = dy_view.sizes[2]
         dy_view, length, start = merged, length * behind, start * behind
-        if step > 1:
-            width, step = behind, step * behind
     outer, kept, inner = dy_view.sizes
+    if outer * (length - 16 * kept * step) * inner > 2**20:
+        return None  # nearly all of a large dx is one run of zeros, which aten's fill writes sooner
     dx_view = _dense((outer, length, inner), dy.itemsize)
     along = math.gcd(_alignment(1, dy_view), start) if step == 1 else 1  # a vector along the axis
     if dy_view.order[0] == 1:
@@ -974,8 +978,8 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
         _gemskit_slice_backward, _programs(dx_view.sizes, tile.sides), tile,
         reach=max(dx_view.reach, dy_view.reach, step), sizes=_sizes(dx_view, dy_view),
         dx_layout=dx_view.layout, dy_layout=dy_view.layout,
-        count=_aligned(kept // width, along), start=_aligned(start, along),
-        step=tl.constexpr(step) if constant_step else step, width=_ONE if width == 1 else width,
+        count=_aligned(kept, along), start=_aligned(start, along),
+        step=tl.constexpr(step) if constant_step else step,
     )  # fmt: skip
 
 
@@ -984,10 +988,9 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
 # dy arrives with k last, and is viewed as (outer, window, k, inner). Element k of a window came
 # from a = window * step + k.
 #
-# So that no element needs a division, dx's axis is cut into hops of pitch = leap * step elements,
-# and dx is (outer, hop, offset, inner), whose `sizes` the kernels get. `length` is that of dx's
-# axis, and `size` that of a window. The windows that a hop looks into are its taps. For size 5,
-# step 2 and leap 1:
+# dx's axis is cut into hops of pitch = leap * step elements, and dx is (outer, hop, offset, inner),
+# whose `sizes` the kernel gets. `length` is that of dx's axis, and `size` that of a window. The
+# windows that a hop looks into are its taps. For size 5, step 2 and leap 1:
 #
 #     a           0 1 | 2 3 | 4 5 | 6 7 | 8
 #     window 0    0 1 | 2 3 | 4   |     |       hop 2 has three taps: k = 0, 1 of window 2,
@@ -996,52 +999,42 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
 #
 # A hop's offsets are neighbours in each tap, so their loads are runs. Under a long window with a
 # short step, a longer leap lengthens those runs, for a few more taps.
+#
+# As a group of their own, hops need no division, but a box pads each to a power of two. Where that
+# would waste scalar loads, the axis stays FLAT: it is all offsets, and a division finds the hop.
 
 
 @triton.jit
-def _gemskit_unfold_backward_disjoint(
+def _gemskit_unfold_backward(
     dx_ptr, dy_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout, length: tl.tensor,
-    windows: tl.tensor, size: tl.tensor, SIDES: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
-    """dx[o, window * step + k, i] = dy[o, window, k, i], and 0 in the gaps between windows.
-
-    One program writes a box of dx. Each hop is one window and the gap after it.
-    """
-    at, mask = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
-    window, k, step = at[1], at[2], sizes[2]
-    dy = _load(dy_ptr, dy_layout, at, mask & (window < windows) & (k < size))
-    _store(dx_ptr, dx_layout, at, mask & (window * step + k < length), dy)
-
-
-@triton.jit
-def _gemskit_unfold_backward_overlapping(
-    dx_ptr, dy_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout, length: tl.tensor,
-    windows: tl.tensor, size: tl.tensor, step: tl.tensor, leap: tl.tensor, taps: tl.tensor,
-    tap_stride: tl.tensor, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+    windows: tl.tensor, size: tl.tensor, step: tl.tensor, leap: tl.tensor, turns: tl.tensor,
+    tap_stride: tl.tensor,
+    FLAT: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """dx[o, a, i] = sum(dy[o, window, a - window * step, i]) over the windows that cover a.
 
-    One program writes a box of dx. It loads a tap to a layer, from each hop's last window back.
-    Going back one window and on by `step` in it moves a pointer by `tap_stride`.
+    One program writes a box of dx. In each turn it loads a tap to a layer, from each hop's last
+    window back. Going back one window and on by `step` in it moves a pointer by `tap_stride`.
     """
     SUM: tl.constexpr = _sum_type(dx_ptr.dtype)
-    at, mask = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
+    at, _ = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
     o, hop, offset, i = at
-    pitch = sizes[2]
+    # Each condition in a mask costs an instruction for each load, so the others become limits.
+    pitch, across = sizes[2], (o < sizes[0]) & (i < sizes[3])
     a = hop * pitch + offset
-    window = tl.minimum(hop * leap + leap, windows) - 1
+    window = tl.minimum((_divmod(a, step * leap)[0] if FLAT else hop) * leap + leap, windows) - 1
     k = a - window * step
     last_ptr = _pointers(dy_ptr, dy_layout, (o, window, k, i))
     layer = _range(LAYERS, 0, 5).to(INDEX)
-    dx = tl.zeros((1, SIDES[0], SIDES[1], SIDES[2], SIDES[3]), SUM)
-    for done in range(0, taps, LAYERS):
-        tap = done + layer
-        inside = _unsigned(k + tap * step, k) < _unsigned(size, k)  # a negative one is too large
-        covers = mask & (layer < LAYERS) & (tap <= window) & inside
+    dx = tl.zeros(SIDES, SUM)[None]
+    for turn in range(turns):
+        tap = turn * LAYERS + layer
+        limit = ((layer < LAYERS) & (tap <= window)) * size  # tl.where would lose size's alignment
+        inside = _unsigned(k + tap * step, k) < _unsigned(limit, k)  # a negative one is too large
         # The pointers are complete, so the index is 0 and the layout only orders the lanes.
-        dy = _load(last_ptr + tap * tap_stride, dy_layout, (0,), covers)
-        dx += tl.sum(dy.to(SUM), 0, keep_dims=True)
-    _store(dx_ptr, dx_layout, at, mask & (a < length), dx)
+        dy = _load(last_ptr + tap * tap_stride, dy_layout, (0,), across & inside).to(SUM)
+        dx = dy if LAYERS == 1 else dx + tl.sum(dy, 0, keep_dims=True)  # a lone tap keeps its -0.0
+    _store(dx_ptr, dx_layout, at, across & (offset < tl.minimum(length - hop * pitch, pitch)), dx)
 
 
 def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
@@ -1069,35 +1062,26 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> Callable:
         dy_view = dy_view._replace(alignment=math.gcd(dy_view.alignment, step))
         # Runs of up to 32 elements, for at most a quarter more taps.
         leap = max(1, min(size // 4, 32) // step) if size >= 32 else 1
-    pitch = leap * step
+    pitch, along = leap * step, _alignment(2, dy_view)
+    if flat := dy_view.order[0] in (1, 2) and along == 1 and (inner == 1 or pitch < _fit(pitch)):
+        pitch = length
     sizes = outer, _cdiv(length, pitch), pitch, inner
     dims = zip(sizes, (length * inner, pitch * inner, inner, 1), strict=True)
     dx_view = _view_of([_walk([dim]) for dim in dims], dy.itemsize)
     dx_view = dx_view._replace(alignment=math.gcd(dx_view.alignment, length * inner))
 
-    along = _alignment(2, dx_view, dy_view)
-    shared = {
-        "sizes": _sizes(dx_view, dy_view),
-        "dx_layout": dx_view.layout,
-        "dy_layout": dy_view.layout,
-        "length": _aligned(length, dx_view.alignment if inner == 1 else 1),
-        "windows": _aligned(windows, _alignment(1, dy_view)),
-        "size": _aligned(size, along),
-    }
-    reach = max(dx_view.reach, dy_view.reach)
-    if size <= step:
-        tile = _copy_tile(dx_view, dy_view)
-        programs = _programs(sizes, tile.sides)
-        return _bind(_gemskit_unfold_backward_disjoint, programs, tile, reach, **shared)
-
     taps = min(leap - 1 + _cdiv(size, step), windows)
-    tile = _taps_tile(dx_view, dy_view, taps)
+    tile = _taps_tile(dx_view, dy_view, taps) if taps > 1 else _copy_tile(dx_view, dy_view)
     window_stride, k_stride = dy.stride(dim) * (windows > 1), dy.stride(-1)
     return _bind(
-        _gemskit_unfold_backward_overlapping, _programs(sizes, tile.sides), tile,
-        reach=reach + 2 * pitch * k_stride,  # k may begin a hop before its window does
-        step=_aligned(step, along), leap=_ONE if leap == 1 else leap, taps=taps,
-        tap_stride=_aligned(step * k_stride - window_stride, dy_view.alignment), **shared,
+        _gemskit_unfold_backward, _programs(sizes, tile.sides), tile,
+        # k may begin a hop before its window does.
+        reach=max(dx_view.reach, dy_view.reach) + 2 * leap * step * k_stride,
+        sizes=_sizes(dx_view, dy_view), dx_layout=dx_view.layout, dy_layout=dy_view.layout,
+        length=_aligned(length, _alignment(2, dx_view)), windows=windows,
+        size=_aligned(size, along), step=_aligned(step, along), leap=_one_known(leap),
+        turns=_one_known(_cdiv(taps, tile.layers)), FLAT=flat,
+        tap_stride=_aligned(step * k_stride - window_stride, dy_view.alignment),
     )  # fmt: skip
 
 
@@ -1133,6 +1117,11 @@ def _aligned(number: int, alignment: int) -> int:
     Each note multiplies the compiles, so only numbers that decide an access's width get one.
     """
     return _MULTIPLES[math.gcd(number, alignment)](number)
+
+
+def _one_known(number: int) -> Any:
+    """The same number, compiled in if it is 1, which saves a division or a loop."""
+    return _ONE if number == 1 else number
 
 
 class _View(NamedTuple):
@@ -1224,13 +1213,13 @@ def _alignment(group: int, *views: _View) -> int:
 
 
 def _sizes(*views: _View) -> tuple:
-    """The first view's sizes, for masks. A size of 1 is compiled in, to save a division."""
+    """The first view's sizes, for masks."""
     sizes = list(views[0].sizes)
     for view in views:
         if view.alignment > 1:
             group = view.order[0]
             sizes[group] = _aligned(sizes[group], _alignment(group, *views))
-    return sizes[0], *[_ONE if size == 1 else size for size in sizes[1:]]
+    return sizes[0], *map(_one_known, sizes[1:])
 
 
 # ---- Tiles: what one program takes ---------------------------------------------------------------

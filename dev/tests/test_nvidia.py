@@ -128,6 +128,25 @@ def test_a_single_input_with_many_readers_is_not_left_to_one_program():
     assert programs >= 32 and tile.sides[2] == 32
 
 
+@pytest.mark.parametrize("ratio, crowded", [(100.0, 1), (1e-6, 4)])
+def test_inputs_that_scales_crowds_get_a_wide_program_each(ratio, crowded):
+    kernels, dy = gemskit._load("nvidia"), torch.empty(4, 16, 200_000, device="meta")
+    with mock.patch.object(kernels, "_bind") as bind:
+        kernels.upsample_nearest1d_backward(dy, 50_000, ratio)
+    first, second = bind.call_args_list
+    assert first.kwargs["outputs"] < 1000
+    assert second.args[1] == 64 * crowded and second.args[2].sides == (1, 1, 512)
+
+
+@pytest.mark.parametrize("kept, kernels_run", [(1, 0), (2**17, 1)])
+def test_only_a_tiny_slice_of_a_huge_result_goes_to_aten(kept, kernels_run):
+    dy = torch.ones(1, 1, device=DEVICE).expand(1, kept)
+    with served_by("nvidia") as paths:
+        dx = gemskit.slice_backward(dy, [1, 2**20 + 99], 1, 5, 5 + kept, 1)
+    assert len(paths) == kernels_run
+    assert dx[0, 5 : 5 + kept].all() and dx.sum() == kept
+
+
 def test_every_cache_is_bounded():
     for module in gemskit._load("nvidia"), gemskit:
         caches = [x for x in vars(module).values() if hasattr(x, "cache_info")]
