@@ -685,22 +685,21 @@ def log_softmax_backward(
 @fx.wrap
 def _run_softmax(name: str, x: Tensor, dim: int, half_to_float: Any, dtype: Any) -> Tensor:
     """Settle the result's dtype, and cast x to it unless a kernel can widen it on the way."""
-    if half_to_float is False and dtype is None and not is_autocast_enabled():  # the usual call
-        return _run(name, (x,), (dim, None))
-    if isinstance(half_to_float, torch.dtype) and dtype is None:  # `dtype` came third
-        half_to_float, dtype = False, half_to_float
-    if half_to_float not in (False, True, None):
-        raise TypeError(f"half_to_float must be True or False, not {half_to_float!r}")
-    if dtype is None and (half_to_float or _autocasts(x)):
-        dtype = float32
-    if dtype is not None:
-        _check_float("dtype", dtype)
-        widens = getattr(x, "dtype", None) in _NARROW and x.itemsize < dtype.itemsize
-        if not widens:
-            _check_tensors(input=x)  # before the cast reads it
-            x = x.to(dtype)
-        if half_to_float and not (widens and dtype == float32):
-            raise RuntimeError("half_to_float turns only float16 or bfloat16 into float32")
+    if half_to_float is not False or dtype is not None or is_autocast_enabled():  # rarely
+        if isinstance(half_to_float, torch.dtype) and dtype is None:  # `dtype` came third
+            half_to_float, dtype = False, half_to_float
+        if half_to_float not in (False, True, None):
+            raise TypeError(f"half_to_float must be True or False, not {half_to_float!r}")
+        if dtype is None and (half_to_float or _autocasts(x)):
+            dtype = float32
+        if dtype is not None:
+            _check_float("dtype", dtype)
+            widens = getattr(x, "dtype", None) in _NARROW and x.itemsize < dtype.itemsize
+            if not widens:
+                _check_tensors(input=x)  # before the cast reads it
+                x = x.to(dtype)
+            if half_to_float and not (widens and dtype == float32):
+                raise RuntimeError("half_to_float turns only float16 or bfloat16 into float32")
     return _run(name, (x,), (dim, dtype))
 
 
