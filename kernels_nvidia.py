@@ -277,9 +277,10 @@ def _thread_share(views: list[_View], length: int) -> tuple[int, int]:
         # With a vector from each layer, a thread has 16 bytes of one row.
         layers = _cdiv(16, vector * itemsize)
         # A layer is no longer than a vector for each of a row's threads, so that a thread's layers
-        # lie in one row. It has at least 4 elements, or a warp's loads would be scattered.
-        threads = max(length // elements, 32)
-        return elements, max(min(length // layers, threads * vector), 4)
+        # lie in one row. It has at least 4 elements, or a warp's loads would be scattered. But a
+        # forward on rows of up to 8 gains more from fewer threads to a row.
+        threads, least = max(length // elements, 32), 2 if length * len(views) <= 16 else 4
+        return elements, max(min(length // layers, threads * vector), least)
     # Rows lie side by side, and a thread takes `vector` of them: whole, within 16 to 64 registers.
     elements = min(max(length * vector, 16), 64)
     # A thread gets one element of a row from each layer. But layers would cut up the runs of a
@@ -445,7 +446,8 @@ def _gemskit_softmax_backward_split(
     part = mine.to(tl.int32)
     while part < PARTS:  # once, unless a part is late
         totals = tl.zeros(SIDES, SUM)[None]
-        for tile in range(part * tiles, part * tiles + tiles):
+        for turn in range(tiles):
+            tile = part * tiles + turn
             at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
             terms = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _KEEP), SUM)
             if not LOG:
@@ -524,9 +526,7 @@ def _exchange(
     It cannot hang: on a crowded GPU a late part's program may be unable to start, so after
     `patience` polls the caller gives up, and scans and posts that part itself, to the same bits.
     """
-    o, word = _range(words.shape[1], 1, 4), _range(words.shape[2], 2, 4)
-    slots = board + bundle * parts * words.numel
-    slots += (o * words.shape[2] + word) * words.shape[3] + _range(words.shape[3], 3, 4)
+    slots = board + bundle * parts * words.numel + tl.arange(0, words.numel).reshape(words.shape)
     posted = words.to(board.dtype.element_ty, bitcast=True)
     posted = tl.where(posted == -1, -2, posted)  # both are NaN
     # An atomic store and a volatile load are strong accesses to PTX, so they do not race. Each word
@@ -562,7 +562,7 @@ def _split_tile(views: list[_View], multiprocessors: int) -> tuple[_Tile, int]:
     `part_bytes` is the input that a part aims for: 1 asks for the most parts, 2^62 for the fewest.
     `run` counts elements.
 
-    bfloat16 rows of 128,256, dense                   sides (1, 1024, 1), 8 layers, 1 tile a part
+    bfloat16 rows of 128,256, dense                   sides (1, 512, 1), 8 layers, 1 tile a part
     float32 rows of 8,192, 4,096 of them side by side       (1, 32, 32), 8 layers, 2 tiles a part
     """
     result, *inputs = views
@@ -571,8 +571,9 @@ def _split_tile(views: list[_View], multiprocessors: int) -> tuple[_Tile, int]:
     rows = math.prod(_bundle(views, 32)[::2])
     if rows == 1:
         # Its board is cheap, so parts are as short as can be, to stay in cache. The tile is that of
-        # an aligned row, so that neither alignment nor widening moves the cuts.
-        run, warps, part_bytes, vector = 32, min(2 * itemsize, 8), 1, 16 // itemsize
+        # an aligned row, so that neither alignment nor widening moves the cuts. Small programs lose
+        # less time at their barriers.
+        run, warps, part_bytes, vector = 32, min(itemsize * len(inputs), 8), 1, 16 // itemsize
     elif rows * length <= _CACHED:  # a board with slots for many rows needs more work to pay for it
         run, warps, part_bytes = 32, 8, 2**16
     else:  # it will be read twice anyway, so one wave of large programs streams it in long runs
@@ -839,7 +840,7 @@ def _gemskit_upsample_nearest1d_backward(
     rows, count = sizes
     at, mask = _box(tl.program_id(0).to(INDEX), (rows, count, 1), (SIDES[0], SIDES[1], 1))
     row, i = at[0], at[1] + begin
-    first = tl.where(i < inputs, _first_reader(i, ratio, BITS), outputs)
+    first = _first_reader(i, ratio, BITS)
     stop = tl.where(i + 1 < inputs, _first_reader(i + 1, ratio, BITS), outputs)
     stop = tl.minimum(stop, outputs)
     layer = _range(LAYERS, 0, 4)
@@ -1001,7 +1002,7 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
 # short step, a longer leap lengthens those runs, for a few more taps.
 #
 # As a group of their own, hops need no division, but a box pads each to a power of two. Where that
-# would waste scalar loads, the axis stays FLAT: it is all offsets, and a division finds the hop.
+# would waste narrow loads, the axis stays FLAT: it is all offsets, and a division finds the hop.
 
 
 @triton.jit
@@ -1049,7 +1050,8 @@ def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
     hops = 1
     if dy.order[0] == 2 and inner > 1 and pitch * dy.itemsize < 32:
         hops = _fit(taps, 8)  # they load from the same 32-byte sectors, so they go in one box
-    return _Tile(_grow((1, hops, 1, 1), elements, dx, dy, min_side=32), layers)
+    start = _fit(dx.sizes[0], 2), hops, 1, 1  # two rows share the work of finding their taps
+    return _Tile(_grow(start, elements, dx, dy, min_side=32), layers)
 
 
 def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> Callable:
@@ -1063,7 +1065,8 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> Callable:
         # Runs of up to 32 elements, for at most a quarter more taps.
         leap = max(1, min(size // 4, 32) // step) if size >= 32 else 1
     pitch, along = leap * step, _alignment(2, dy_view)
-    if flat := dy_view.order[0] in (1, 2) and along == 1 and (inner == 1 or pitch < _fit(pitch)):
+    wasteful = along * inner == 1 or (along <= 2 and 1.2 * pitch < _fit(pitch))
+    if flat := wasteful and dy_view.order[0] in (1, 2):
         pitch = length
     sizes = outer, _cdiv(length, pitch), pitch, inner
     dims = zip(sizes, (length * inner, pitch * inner, inner, 1), strict=True)

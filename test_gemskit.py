@@ -796,12 +796,12 @@ PATHS = [
     ("slice_backward", sliced([300, 72], 0, 40, 100, transposed)),
     ("unfold_backward", unfold([2, 70, 72], 1, 4, 8)),
     ("unfold_backward flat", unfold([3, 701], 1, 3, 4)),
-    ("unfold_backward flat", unfold([3, 507], 1, 25, 10)),
+    ("unfold_backward flat", unfold([3, 107, 5], 1, 25, 10)),
     ("unfold_backward", unfold([70, 30], 1, 4, 2, make=transposed)),
     ("unfold_backward", unfold([2, 30, 70], 1, 7, 1, bfloat16)),
     ("unfold_backward flat", unfold([2, 150], 1, 64, 3, float16)),
     ("unfold_backward flat", unfold([2, 150], 1, 140, 1)),
-    ("unfold_backward flat", unfold([2, 70, 8], 1, 64, 3)),
+    ("unfold_backward", unfold([2, 70, 8], 1, 64, 3)),
     ("unfold_backward", unfold([2, 700], 1, 16, 8)),
 ]  # fmt: skip
 PATHS = [(path, dataclasses.replace(case, knobs=("_SMALL", *case.knobs))) for path, case in PATHS]
