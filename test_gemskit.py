@@ -29,6 +29,7 @@ import sys
 import time
 import traceback
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -340,11 +341,9 @@ class Case:
 
     def variant(self, number):
         """Other values at other offsets, which are aligned alike and so need no other compile."""
-        return dataclasses.replace(
+        return replace(
             self,
-            layouts=[
-                dataclasses.replace(x, offset=x.offset * (2 * number + 1)) for x in self.layouts
-            ],
+            layouts=[replace(x, offset=x.offset * (2 * number + 1)) for x in self.layouts],
             special=SPECIALS[number % len(SPECIALS)],
             scale=self.scale * 2 ** (number % 5 - 2),
             seed=self.seed + number * 1000003,
@@ -689,9 +688,10 @@ def check_bits(case, place, padding=0, widened=False, **knobs):
 def test_a_row_has_the_same_bits_wherever_it_stands(op, dtype):
     for_all(rows_among_others(op, dtype), lambda example: check_bits(*example))
     check_bits(Case(op, [[3, 1000]], {}, dtype, scale=4.0), 2, padding=37, widened=True)
-    odd = Case(op, [[2, 25001]], {}, dtype, scale=4.0)  # its two rows are peeled differently
-    check_bits(odd, 1, widened=True)
-    check_bits(odd, 1, widened=True, _multiprocessors=KNOBS["_multiprocessors"])
+    for length in 25000, 25001:  # two rows of the second are peeled differently
+        long = Case(op, [[2, length]], {}, dtype)
+        check_bits(long, 1, widened=True)
+        check_bits(long, 1, widened=True, _multiprocessors=KNOBS["_multiprocessors"])
 
 
 def each_row(table, name):
@@ -717,7 +717,7 @@ def stretch(shape, outputs, dtype=float32, scales=None):
 def unfold(sizes, dim, size, step, dtype=float32, make=Case):
     options = {"input_sizes": sizes, "dim": dim, "size": size, "step": step}
     shape = list(torch.empty(sizes).unfold(dim, size, step).shape)
-    return dataclasses.replace(make("unfold_backward", [shape], options, dtype), special=(-0.0,))
+    return replace(make("unfold_backward", [shape], options, dtype), special=(-0.0,))
 
 
 def sliced(sizes, dim, start, step, make=Case):
@@ -732,10 +732,10 @@ def softmaxes(forward, backward, shape, dim, dtype=float32, make=Case, **more):
     one, two = (make("", [shape] * count, {"dim": dim}, dtype) for count in (1, 2))
     hard = {"special": (-200.0,), "shift": 1e4 if dtype == float32 else 0.0}
     return [
-        (forward, dataclasses.replace(one, op="softmax", **more)),
-        (backward, dataclasses.replace(two, op="softmax_backward", **more)),
-        (forward, dataclasses.replace(one, op="log_softmax", **hard | more)),
-        (backward, dataclasses.replace(two, op="log_softmax_backward", **more)),
+        (forward, replace(one, op="softmax", **more)),
+        (backward, replace(two, op="softmax_backward", **more)),
+        (forward, replace(one, op="log_softmax", **hard | more)),
+        (backward, replace(two, op="log_softmax_backward", **more)),
     ]
 
 
@@ -799,12 +799,12 @@ PATHS = [
     ("unfold_backward flat", unfold([3, 107, 5], 1, 25, 10)),
     ("unfold_backward", unfold([70, 30], 1, 4, 2, make=transposed)),
     ("unfold_backward", unfold([2, 30, 70], 1, 7, 1, bfloat16)),
-    ("unfold_backward flat", unfold([2, 150], 1, 64, 3, float16)),
+    ("unfold_backward flat", unfold([2, 300], 1, 64, 3, float16)),
     ("unfold_backward flat", unfold([2, 150], 1, 140, 1)),
     ("unfold_backward", unfold([2, 70, 8], 1, 64, 3)),
     ("unfold_backward", unfold([2, 700], 1, 16, 8)),
 ]  # fmt: skip
-PATHS = [(path, dataclasses.replace(case, knobs=("_SMALL", *case.knobs))) for path, case in PATHS]
+PATHS = [(path, replace(case, knobs=("_SMALL", *case.knobs))) for path, case in PATHS]
 
 
 @each_row(PATHS, lambda row: f"{row[1].op} by {row[0]}")
@@ -812,7 +812,7 @@ PATHS = [(path, dataclasses.replace(case, knobs=("_SMALL", *case.knobs))) for pa
 def test_every_path(file, row):
     path, case = PATHS[row]
     if case.dtype not in FLOATS[file]:
-        case = dataclasses.replace(case, dtype=float16)
+        case = replace(case, dtype=float16)
     paths = [taken.replace(" log", "").replace(" exact", "") for taken in check(case, file)]
     assert file != "nvidia" or path in paths, f"it took {paths}, not {path!r}"
 
@@ -833,7 +833,7 @@ DIFFERENTIATED = [
 @only_nvidia
 @each_row(DIFFERENTIATED, lambda case: case.op)
 def test_gradients_of_every_order(row):
-    case = dataclasses.replace(DIFFERENTIATED[row], dtype=float64)
+    case = replace(DIFFERENTIATED[row], dtype=float64)
     inputs = [x.requires_grad_() for x in case.inputs()]
     with served_by("nvidia", case.op):
         op = functools.partial(getattr(gemskit, case.op), **case.options)
@@ -865,7 +865,7 @@ KNOWN = [  # op, arguments, keywords, result
     ("softmax", [tensor([[-inf, -inf], [inf, 0], [nan, 0], [-inf, 0]])], {},
      [[nan] * 2] * 3 + [[0, 1]]),
     ("softmax", [tensor([-inf] * 131070 + [0, 0])], {}, [0] * 131070 + [0.5, 0.5]),
-    ("softmax", [tensor([0] * 20000 + [nan])], {}, [nan] * 20001),
+    *[("softmax", [tensor([0] * (n - 1) + [nan])], {}, [nan] * n) for n in (20000, 20001)],
     ("softmax", [tensor([0.0, 1, 2]) - 1e7], {}, [0.09003057, 0.24472847, 0.66524096]),
     ("softmax", [tensor([LOW] * 4)], {}, [0.25] * 4),
     ("softmax", [tensor([0, 1e300], dtype=float64)], {}, [0, 1]),

@@ -42,6 +42,7 @@ FAULTS: dict[str, list[Fault]] = {
         ("tiles are not rescaled", "softmax", "path softmax_split", "tl.fma(totals, _exp_below(old_tops, tops), added)", "totals + added"),
         ("parts are not rescaled", "softmax", "path softmax_split", "totals *= _exp_below(tops, top)", "pass"),
         ("a long row's NaN is lost", "softmax", "known softmax", "tops + totals * 0", "tops"),
+        ("a NaN on an edge is lost", "softmax", "known softmax", "_top(x_edges, EXACT)", "_top(x_edges, False)"),
         ("a row's cuts depend on its dtype", "softmax", "same_bits float16", "min(itemsize * len(inputs), 8), 1", "8, 1"),
         ("a part's tiles overlap", "softmax", "path softmax_split", "begin = tile * LAYERS * SIDES[1]", "begin = tile * SIDES[1]"),
         ("missing parts have a top of 0", "softmax", "path softmax_split", "tl.where(_range(PARTS, 0, 4) < parts, tops, -_INF)", "tops"),
