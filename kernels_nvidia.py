@@ -46,9 +46,11 @@ _VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 if _VERSION < (3, 6):
     raise RuntimeError(f"Triton {triton.__version__} is too old. Install 3.6 or later")
 
-DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-# These reach only the kernels that move values.
-DTYPES |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+DTYPES = {
+    torch.float16, torch.bfloat16, torch.float32, torch.float64,
+    # These reach only the kernels that move values.
+    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
+}  # fmt: skip
 
 # ---- Boxes: how a kernel finds its elements ------------------------------------------------------
 #
@@ -481,18 +483,19 @@ def _along(
     # Compared apart, a layer's start and a place in it need no register for each element.
     first, place = _range(LAYERS, 0, 4) * SIDES[1], _range(SIDES[1], 2, 4)
     begin = tile * LAYERS * SIDES[1]
+    edges = tl.arange(0, 16)
     if PEEL:  # which indexes all the rows as one
         begin += bundle * sizes[1]
         end = tl.minimum(begin + LAYERS * SIDES[1], bundle * sizes[1] + sizes[1])
         start = (begin + 7) >> 3 << 3  # the shifts tell the compiler that 8 divides it
         body = tl.maximum(end - start, 0) >> 3 << 3
-        edges = begin + tl.arange(0, 16)
+        edges += begin
         edges = tl.where(edges < start, edges, edges + body)
         return (0, start + first + place), place < body - first, edges, edges < end
     else:
         o, i, mask = _rows(bundle, sizes, SIDES)
         first += begin
-        return (o, first + place, i), mask & (place < sizes[1] - first), tl.arange(0, 16), False
+        return (o, first + place, i), mask & (place < sizes[1] - first), edges, False
 
 
 @triton.jit
@@ -526,7 +529,10 @@ def _exchange(
     It cannot hang: on a crowded GPU a late part's program may be unable to start, so after
     `patience` polls the caller gives up, and scans and posts that part itself, to the same bits.
     """
-    slots = board + bundle * parts * words.numel + tl.arange(0, words.numel).reshape(words.shape)
+    # One reshaped range would be shorter, but Triton 3.6 would then scatter a warp's polls.
+    word = _range(words.shape[1], 1, 4) * words.shape[2] + _range(words.shape[2], 2, 4)
+    slots = board + bundle * parts * words.numel
+    slots += word * words.shape[3] + _range(words.shape[3], 3, 4)
     posted = words.to(board.dtype.element_ty, bitcast=True)
     posted = tl.where(posted == -1, -2, posted)  # both are NaN
     # An atomic store and a volatile load are strong accesses to PTX, so they do not race. Each word
@@ -840,7 +846,7 @@ def _gemskit_upsample_nearest1d_backward(
     rows, count = sizes
     at, mask = _box(tl.program_id(0).to(INDEX), (rows, count, 1), (SIDES[0], SIDES[1], 1))
     row, i = at[0], at[1] + begin
-    first = _first_reader(i, ratio, BITS)
+    first = tl.where(i < inputs, _first_reader(i, ratio, BITS), outputs)
     stop = tl.where(i + 1 < inputs, _first_reader(i + 1, ratio, BITS), outputs)
     stop = tl.minimum(stop, outputs)
     layer = _range(LAYERS, 0, 4)
@@ -912,7 +918,7 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> Callab
     # i / ratio is off by under 2^-21 of itself, so below 2^21 outputs a search of four is enough.
     bits = (2 * (outputs >> 21) + 2).bit_length()
     # Every lane counts on from its first reader for as long as the input with the most readers.
-    last_o = max((inputs + tile.sides[1]) / ratio, outputs) + outputs
+    last_o = (inputs + tile.sides[1]) / ratio + 2 * outputs
     bind = functools.partial(
         _bind, _gemskit_upsample_nearest1d_backward,
         reach=max(reach, last_o, inputs + 2**bits * ratio), inputs=inputs, ratio=ratio, BITS=bits,
@@ -1242,8 +1248,7 @@ def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on th
 
 def _fit(size: int, limit: int = 2**62) -> int:
     """The smallest power of two that holds `size`, or `limit` if that is smaller. Never 0."""
-    power = 1 << (size - 1).bit_length() if size > 1 else 1
-    return power if power <= limit else limit or 1
+    return min(1 << max(size - 1, 0).bit_length(), limit) or 1
 
 
 def _side(size: int, min_side: int) -> int:
