@@ -39,7 +39,7 @@ Each op takes any strides, returns a contiguous result, has gradients of any ord
 same bits on every run. Sums run in float32 (float64 for float64) and are rounded once. Bad input
 raises before anything is written.
 
-aten serves the devices, dtypes and ops that no kernel file takes, as well as torch.func,
+aten serves the devices, dtypes, ops and calls that no kernel file takes, as well as torch.func,
 forward-mode AD, jit.trace and tensor subclasses, and the values are then aten's, rounding included.
 torch.compile gets aten's op wherever it can safely fuse that with its neighbours; call
 torch.ops.gemskit.<name> there to insist on the kernel.

@@ -371,8 +371,8 @@ log_softmax_backward = functools.partial(softmax_backward, log=True)
 #     part 1        -1          -1       still scanning, so parts 0 and 2 wait
 #     part 2    top 2.5   total 52.3     posted
 #
-# Dense rows that are not aligned still get vectors, by PEEL. It cuts each tile into an aligned body
-# and up to 14 elements on its edges. For a tile from offset 19 to 37:
+# Dense rows that are not aligned still get vectors, by PEEL, except in float64. It cuts each tile
+# into an aligned body and up to 14 elements on its edges. For a tile from offset 19 to 37:
 #
 #     offset    16 17 18 | 19 20 21 22 23 | 24 ... 31 | 32 33 34 35 36 37 | 38
 #                        |      edge      |   body    |       edge        |
@@ -380,7 +380,8 @@ log_softmax_backward = functools.partial(softmax_backward, log=True)
 # A row along memory is a bundle by itself. Forward, its bits depend on no other row, because on
 # one model of GPU its length alone decides how it is cut, and the pieces are merged exactly. But
 # where a peeled body starts does depend on the rows before it. So if the length is ODD, meaning no
-# multiple of 8, each tile is summed exactly too, whether or not it is peeled.
+# multiple of 8, each tile is summed exactly too, whether or not it is peeled. That may cost the
+# total 2^-23 of itself for each tile in a part, which shows only in rows of millions.
 
 _CACHED = 2**20  # elements of a bundle, past which the parts in flight no longer fit in cache
 _PATIENCE = 64  # polls for each tile of a part: in all, several times as long as a program runs
@@ -634,9 +635,9 @@ def _plan_split(views: list[_View], device: torch.device, arguments: dict) -> Ca
 # A thread takes 32 elements if it loads vectors of 4 or more, or peels. Narrower loads take more
 # registers for the same bytes in flight, so it then takes 16. Layers share one array of sums.
 #
-# Long rows that are not known to be aligned still get vectors, since rows 8 apart are misaligned
-# alike. With PEEL a block is every eighth row. Each has the same head of up to 7 elements, then a
-# body that is loaded as vectors, then a tail. For rows of 19 that start aligned:
+# Many long rows that are not known to be aligned still get vectors, since rows 8 apart are
+# misaligned alike. With PEEL a block is every eighth row. Each has the same head of up to 7
+# elements, then a body that is loaded as vectors, then a tail. For rows of 19 that start aligned:
 #
 #     rows 0, 8, 16 ...     head 0    body 16    tail 3
 #     rows 1, 9, 17 ...     head 5    body 8     tail 6
@@ -973,8 +974,8 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
         behind = dy_view.sizes[2]
         dy_view, length, start = merged, length * behind, start * behind
     outer, kept, inner = dy_view.sizes
-    if outer * (length - 16 * kept * step) * inner > 2**20:
-        return None  # nearly all of a large dx is one run of zeros, which aten's fill writes sooner
+    if (length - 16 * kept * step) * inner > 2**18:
+        return None  # nearly all of dx is long runs of zeros, which aten's fill writes sooner
     dx_view = _dense((outer, length, inner), dy.itemsize)
     along = math.gcd(_alignment(1, dy_view), start) if step == 1 else 1  # a vector along the axis
     if dy_view.order[0] == 1:
