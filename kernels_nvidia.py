@@ -272,7 +272,7 @@ def _thread_share(views: list[_View], length: int) -> tuple[int, int]:
     """
     result, itemsize = views[0], views[1].itemsize
     vector = max([view.alignment for view in views])  # the elements in one load
-    if result.order[0] == 1 and not _transposed(*views):  # rows run along memory
+    if all(view.order[0] == 1 for view in views):  # rows run along memory
         elements = min(8 * vector, 32 // itemsize)  # 8 loads or 32 bytes hide memory's latency
         # Up to 32 elements, if that keeps a row within one warp of 32 lanes.
         elements = max(elements, min(length // 32, 32))
@@ -954,40 +954,47 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> Callab
 @triton.jit
 def _gemskit_slice_backward(
     dx_ptr, dy_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout, count: tl.tensor,
-    start: tl.tensor, step: tl.tensor, SIDES: tl.constexpr, INDEX: tl.constexpr,
+    start: tl.tensor, step: tl.tensor, width: tl.tensor, SIDES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """dx[o, start + k * step, i] = dy[o, k, i] for k < count, and 0 elsewhere.
+    """dx[o, start + k * step + w, i] = dy[o, k * width + w, i] for k < count and w < width, and 0
+    elsewhere. A slice's width is 1 unless the dims behind its axis have been merged into it.
 
     One program writes a box of dx, zeros included.
     """
     at, mask = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
     o, a, i = at
-    k, past = _divmod(a - start, step)  # unsigned, so before the start k is too large
-    kept = (_unsigned(k, k) < _unsigned(count, k)) & (past == 0)
-    _store(dx_ptr, dx_layout, at, mask, _load(dy_ptr, dy_layout, (o, k, i), mask & kept))
+    k, w = _divmod(a - start, step)  # unsigned, so before the start k is too large
+    kept = (_unsigned(k, k) < _unsigned(count, k)) & (w < width)
+    _store(
+        dx_ptr, dx_layout, at, mask, _load(dy_ptr, dy_layout, (o, k * width + w, i), mask & kept)
+    )
 
 
 def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> Callable | None:
     dy_view, merged = _view(dy, dim, dim + 1), _view(dy, dim, dy.dim())
-    # If the axis and the dims behind it merge into one, slice that: it pads less and aligns more.
-    if step == 1 and len(merged.walks[1]) == 1:
-        behind = dy_view.sizes[2]
-        dy_view, length, start = merged, length * behind, start * behind
     outer, kept, inner = dy_view.sizes
     if (length - 16 * kept * step) * inner > 2**18:
         return None  # nearly all of dx is long runs of zeros, which aten's fill writes sooner
-    dx_view = _dense((outer, length, inner), dy.itemsize)
+    width = 1
+    # If the axis and the dims behind it merge into one, slice that: it pads less and aligns more.
+    # With a step that costs a division for each element, and pays only for unaligned runs.
+    if len(merged.walks[1]) == 1 and (step == 1 or dy_view.alignment == 1):
+        dy_view, length, start = merged, length * inner, start * inner
+        width = inner if step > 1 else 1
+    step *= width
+    dx_view = _dense((outer, length, dy_view.sizes[2]), dy.itemsize)
     along = math.gcd(_alignment(1, dy_view), start) if step == 1 else 1  # a vector along the axis
     if dy_view.order[0] == 1:
         dy_view = dy_view._replace(alignment=along)
-    constant_step = step == 1 or (step <= 4 and not dx_view.small)  # quicker to divide by
     tile = _copy_tile(dx_view, dy_view)
     return _bind(
         _gemskit_slice_backward, _programs(dx_view.sizes, tile.sides), tile,
         reach=max(dx_view.reach, dy_view.reach, step), sizes=_sizes(dx_view, dy_view),
         dx_layout=dx_view.layout, dy_layout=dy_view.layout,
-        count=_aligned(kept, along), start=_aligned(start, along),
-        step=tl.constexpr(step) if constant_step else step,
+        count=_aligned(dy_view.sizes[1] // width, along), start=_aligned(start, along),
+        # A constant is quicker to divide by.
+        step=tl.constexpr(step) if step <= 4 and not dx_view.small else _one_known(step),
+        width=_one_known(width),
     )  # fmt: skip
 
 
@@ -1072,8 +1079,9 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> Callable:
         # Runs of up to 32 elements, for at most a quarter more taps.
         leap = max(1, min(size // 4, 32) // step) if size >= 32 else 1
     pitch, along = leap * step, _alignment(2, dy_view)
-    wasteful = along * inner == 1 or (along <= 2 and 1.2 * pitch < _fit(pitch))
-    if flat := wasteful and dy_view.order[0] in (1, 2):
+    if flat := (
+        dy_view.order[0] == 2 and along <= 2 and (along * inner == 1 or 1.2 * pitch < _fit(pitch))
+    ):
         pitch = length
     sizes = outer, _cdiv(length, pitch), pitch, inner
     dims = zip(sizes, (length * inner, pitch * inner, inner, 1), strict=True)
@@ -1209,12 +1217,7 @@ def _view(tensor: Tensor, *cuts: int) -> _View:
 def _dense(sizes: Sequence[int], itemsize: int) -> _View:
     """The view of a contiguous tensor, as every result is, with one dim in each group."""
     dims = [(size, math.prod(sizes[group + 1 :])) for group, size in enumerate(sizes)]
-    return _view_of([(dim,) * (dim[0] > 1) for dim in dims], itemsize)
-
-
-def _transposed(*views: _View) -> bool:
-    """Whether they disagree on which group is the nearest."""
-    return len({view.order[0] for view in views}) > 1
+    return _view_of([_walk([dim]) for dim in dims], itemsize)
 
 
 def _alignment(group: int, *views: _View) -> int:
@@ -1226,9 +1229,8 @@ def _sizes(*views: _View) -> tuple:
     """The first view's sizes, for masks."""
     sizes = list(views[0].sizes)
     for view in views:
-        if view.alignment > 1:
-            group = view.order[0]
-            sizes[group] = _aligned(sizes[group], _alignment(group, *views))
+        group = view.order[0]
+        sizes[group] = _aligned(sizes[group], _alignment(group, *views))
     return sizes[0], *map(_one_known, sizes[1:])
 
 
@@ -1308,7 +1310,7 @@ def _doubled(start: tuple, elements: int, run: int, limits: tuple) -> tuple:
 def _copy_tile(result: _View, source: _View) -> _Tile:
     """For a kernel that only moves values."""
     start = (1,) * len(result.sizes)
-    if _transposed(result, source):
+    if result.order[0] != source.order[0]:  # a transpose
         # Long runs both ways need a large box. Vectors of 2-byte values can afford a larger one.
         if result.itemsize == 2 and min(result.alignment, source.alignment) >= 4:
             return _Tile(_grow(start, 16384, result, source), warps=8)

@@ -136,12 +136,13 @@ def test_inductor_fuses_only_the_attention_that_it_gets_right(form, training):
 def test_inductor_compiles_a_slice_of_dynamic_size(paths):
     """Before torch 2.12 its tiling for a GPU raises on aten's op, so it gets the kernel."""
 
-    def chosen(log_softmax, x):
-        return log_softmax(x[:, :-1], -1).gather(-1, x[:, 1:].argmax(-1, True))
+    def chosen(log_softmax, x, labels):
+        return log_softmax(x[:, :-1], -1).gather(-1, labels[:, 1:])
 
     x = matrix(15, 8).view(3, 5, 8).clone()
     compiled = torch.compile(chosen, fullgraph=True, dynamic=True)
-    assert_close(compiled(gemskit.log_softmax, x), chosen(torch.log_softmax, x))
+    labels = x.argmax(-1, True)
+    assert_close(compiled(gemskit.log_softmax, x, labels), chosen(torch.log_softmax, x, labels))
     assert bool(paths) == (torch.__version__ < "2.12")
 
 
