@@ -19,7 +19,7 @@ that a planner gives as a tl.constexpr, such as _ONE.
 First comes what a kernel's body needs. Then each op has a section, with its kernels, the rule for
 their tile, and a planner named as the op. Delete a section, and aten serves what it did. Last comes
 what the planners share: views, tiles and launching. Nothing is autotuned: a rule's comments give
-its trade-off, and its numbers come from timings on an H100.
+its trade-off, and its numbers come from timings on an H100 and an H200.
 
 gemskit.py calls a planner once for each combination of device, shapes, strides, dtypes and options.
 The arguments are valid, no tensor is empty, no step is over its axis's length plus one, and a ratio
@@ -942,7 +942,7 @@ def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> Callab
     )  # fmt: skip
     if not crowded:
         return first
-    count, warps = min(int(outputs * ratio) + 2**bits, inputs) - begin, _fit(readers // 512, 16)
+    count, warps = min(int(outputs * ratio) + 2**bits, inputs) - begin, _fit(readers // 512, 32)
     tile = _Tile((1, 1, 32 * warps), 16, warps)
     second = bind(rows * count, tile, sizes=(rows, count), begin=begin, outputs=outputs)
     return lambda dx, dy: (first(dx, dy), second(dx, dy))

@@ -135,7 +135,7 @@ def test_inputs_that_scales_crowds_get_a_wide_program_each(ratio, crowded):
         kernels.upsample_nearest1d_backward(dy, 50_000, ratio)
     first, second = bind.call_args_list
     assert first.kwargs["outputs"] < 1000
-    assert second.args[1] == 64 * crowded and second.args[2].sides == (1, 1, 512)
+    assert second.args[1] == 64 * crowded and second.args[2].sides == (1, 1, 1024)
 
 
 @pytest.mark.parametrize("kept, kernels_run", [(1, 0), (2**17, 1)])
