@@ -60,7 +60,8 @@ def lopsided_calls(seed: int, count: int) -> list[Workload]:
             outputs = length // 16
             fields = {"op": "upsample_nearest1d_backward", "shape": [rows, 16, outputs // 4]}
             fields |= {"output_size": outputs, "scales": rng.choice([0.01, 0.4, 1e7])}
-        drawn.append(Workload(name=f"lopsided-{index}", dtype=dtype, group="lopsided", **fields))
+        fields |= {"name": f"lopsided-{index}", "dtype": dtype, "layout": "dense"}
+        drawn.append(Workload(group="lopsided", **fields))
     return drawn
 
 

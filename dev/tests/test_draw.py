@@ -5,7 +5,7 @@ import collections
 import pytest
 import torch
 
-from benchmark import draw, workloads
+from benchmark import draw, report, workloads
 
 
 def test_a_seed_fixes_the_calls_whatever_else_is_drawn():
@@ -29,6 +29,13 @@ def test_aten_takes_each_call_and_its_largest_tensor_is_in_range(calls, low, hig
         inputs = call.inputs("meta")
         largest = max(tensor.nbytes for tensor in (*inputs, call.aten()(*inputs)))
         assert low <= largest <= high, call
+
+
+def test_the_report_has_a_table_for_each_group(capsys):
+    calls = draw.calls(0, 9, 9) + draw.small_calls(0, 9) + draw.lopsided_calls(0, 9)
+    timed = {"us": {"copy": 1.0, "gemskit": 2.0}, "scratch": 0.0}
+    report.random_calls([call.fields() | timed for call in calls])
+    assert capsys.readouterr().out.count("| all | 9 | 0.500 |") == 4
 
 
 def test_choices_keep_their_odds():
