@@ -279,8 +279,8 @@ def _thread_share(views: list[_View], length: int) -> tuple[int, int]:
         # With a vector from each layer, a thread has 16 bytes of one row.
         layers = _cdiv(16, vector * itemsize)
         # A layer is no longer than a vector for each of a row's threads, so that a thread's layers
-        # lie in one row. It has at least 4 elements, or a warp's loads would be scattered. But a
-        # forward on rows of up to 8 gains more from fewer threads to a row.
+        # lie in one row. It has at least 4 elements, or a warp's loads would be scattered. Rows of
+        # up to 8 forward (two views) or 4 backward (three) get 2, for fewer threads to a row.
         threads, least = max(length // elements, 32), 2 if length * len(views) <= 16 else 4
         return elements, max(min(length // layers, threads * vector), least)
     # Rows lie side by side, and a thread takes `vector` of them: whole, within 16 to 64 registers.
@@ -429,7 +429,7 @@ def _gemskit_softmax_split(
         at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
         x = _convert(_load(x_ptr, x_layout, at, mask, 0, _DROP), SUM)
         top, total = _merge(tops, totals, sizes[1], EXACT)  # here, it overlaps a lone tile's load
-        if PEEL:
+        if PEEL:  # with the top and the total as scalars, as in the scan
             x_edges = tl.load(x_ptr + edges, on_edge).to(SUM)
             tl.store(y_ptr + edges, _y(x_edges, tl.max(top), tl.sum(total), y_ptr, LOG), on_edge)
         _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG), _DROP)
@@ -449,7 +449,7 @@ def _gemskit_softmax_backward_split(
     part = mine.to(tl.int32)
     while part < PARTS:  # once, unless a part is late
         totals = tl.zeros(SIDES, SUM)[None]
-        for turn in range(tiles):
+        for turn in range(tiles):  # counting from 0 measured faster here, but not in the forward
             tile = part * tiles + turn
             at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
             terms = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _KEEP), SUM)
@@ -525,7 +525,7 @@ def _exchange(
 ):  # fmt: skip
     """Post one part's words, then poll the bundle's board. Returns its bits, a layer for each part,
     and the first late part, or PARTS if none is late. PARTS is a power of two that holds `parts`
-    and gives each thread a slot.
+    and gives each thread a slot. The `bits` passed in only give the polling loop its shape.
 
     It cannot hang: on a crowded GPU a late part's program may be unable to start, so after
     `patience` polls the caller gives up, and scans and posts that part itself, to the same bits.
@@ -742,7 +742,7 @@ def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> 
     view = _view(mat, 1)
     rows, cols = view.sizes
     # With under 32 rows, the eight blocks of a peel would be partly empty.
-    peel = rows >= 32 and cols >= 128 and mat.stride(1) == 1 and view.alignment * mat.itemsize < 16
+    peel = rows >= 32 and cols >= 128 and mat.stride(1) == 1 and view.alignment * view.itemsize < 16
     tile = _addmv_tile(view, vectors=peel or view.alignment > 2)
     height, width = tile.sides[0], tile.sides[1] * tile.layers
     blocks = 8 * _cdiv(rows, 8 * height) if peel else _cdiv(rows, height)
@@ -965,9 +965,8 @@ def _gemskit_slice_backward(
     o, a, i = at
     k, w = _divmod(a - start, step)  # unsigned, so before the start k is too large
     kept = (_unsigned(k, k) < _unsigned(count, k)) & (w < width)
-    _store(
-        dx_ptr, dx_layout, at, mask, _load(dy_ptr, dy_layout, (o, k * width + w, i), mask & kept)
-    )
+    dy = _load(dy_ptr, dy_layout, (o, k * width + w, i), mask & kept)
+    _store(dx_ptr, dx_layout, at, mask, dy)
 
 
 def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> Callable | None:

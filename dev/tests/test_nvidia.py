@@ -113,7 +113,7 @@ def test_real_sizes_get_tiles_that_a_gpu_can_hold():
 
 
 def test_an_input_with_nearly_all_the_readers_gets_indices_that_cannot_wrap():
-    """A masked lane may start at `outputs`, and counts on through the last input's readers."""
+    """A masked lane starts at `outputs`, and counts on through the last input's readers."""
     kernels, outputs = gemskit._load("nvidia"), 1_200_000_000
     with mock.patch.object(kernels, "_bind") as bind:
         kernels.upsample_nearest1d_backward(torch.empty(1, 1, outputs, device="meta"), 3, 1.0)
