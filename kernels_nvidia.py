@@ -78,7 +78,7 @@ class _Layout(NamedTuple):
 
 @triton.constexpr_function
 def _dims_besides(dim: int, rank: int) -> tuple:
-    return tuple(other for other in range(rank) if other != dim)
+    return *range(dim), *range(dim + 1, rank)
 
 
 @triton.jit
@@ -212,7 +212,10 @@ def _whole_rows(sizes: tl.tuple, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDE
     o, i, mask = _rows(tl.program_id(0).to(INDEX), sizes, SIDES)
     layer = _range(LAYERS, 0, 4)
     a = (layer * SIDES[1] + _range(SIDES[1], 2, 4)).to(INDEX)
-    return (o, a, i), mask & (layer < LAYERS) & (a < sizes[1])
+    # A row fills over half of the padded layers, so the first half needs no comparison, which saves
+    # registers. With up to 8 layers that measured no faster, so those are all compared.
+    inside = (layer < layer.numel // 16 * 8) | (a < sizes[1])
+    return (o, a, i), mask & (layer < LAYERS) & inside
 
 
 @triton.jit
@@ -224,7 +227,8 @@ def _row_sum(values: tl.tensor):
 def _top(x: tl.tensor, EXACT: tl.constexpr):
     """max(x) along each row. tl.max drops a NaN, and so would an EXACT total, so it becomes inf."""
     if EXACT:
-        x = tl.where(x < _INF, x, _INF)
+        x = tl.minimum(x, _INF)  # one instruction, where a lone tl.where takes up to five
+        x = tl.where(x == x, x, _INF)  # for Triton 3.6's interpreter, whose minimum keeps a NaN
     return tl.max(tl.max(x, 0, keep_dims=True), 2, keep_dims=True)
 
 
@@ -249,8 +253,11 @@ def _steps(terms: tl.tensor):
     """
     coarse = terms + 32768
     fine = terms + (32768.1875 - coarse)  # 3/16, plus what `coarse` has rounded off
-    steps = _row_sum(coarse.to(tl.int32, bitcast=True) - 0x47000000).to(tl.int64) << 18
-    return steps + _row_sum(fine.to(tl.int32, bitcast=True) - 0x3E400000)
+    steps = tl.join(
+        coarse.to(tl.int32, bitcast=True) - 0x47000000, fine.to(tl.int32, bitcast=True) - 0x3E400000
+    )
+    coarse, fine = _row_sum(steps).split()  # summed together, so that threads meet only once
+    return (coarse.to(tl.int64) << 18) + fine
 
 
 @triton.jit
@@ -279,10 +286,10 @@ def _thread_share(views: list[_View], length: int) -> tuple[int, int]:
         # With a vector from each layer, a thread has 16 bytes of one row.
         layers = _cdiv(16, vector * itemsize)
         # A layer is no longer than a vector for each of a row's threads, so that a thread's layers
-        # lie in one row. It has at least 4 elements, or a warp's loads would be scattered. Rows of
-        # up to 8 forward (two views) or 4 backward (three) get 2, for fewer threads to a row.
-        threads, least = max(length // elements, 32), 2 if length * len(views) <= 16 else 4
-        return elements, max(min(length // layers, threads * vector), least)
+        # lie in one row. It has at least 4 elements, or a warp's loads would be scattered. But a
+        # forward (two views) on rows of up to 8 gains more from fewer threads to a row.
+        threads, least = max(length // elements, 32), 2 if length <= 8 and len(views) == 2 else 4
+        return elements, max(min(length // layers, threads * vector), least, vector)
     # Rows lie side by side, and a thread takes `vector` of them: whole, within 16 to 64 registers.
     elements = min(max(length * vector, 16), 64)
     # A thread gets one element of a row from each layer. But layers would cut up the runs of a
@@ -319,14 +326,16 @@ def _resident_tile(views: list[_View]) -> _Tile | None:
     return _Tile((outer, side, inner), layers, warps)
 
 
-def _plan_rows(kernel: Any, device: torch.device, options: dict, **named: _View) -> Callable | None:
-    """Plan either direction, from its resident kernel, any options for that kernel, and its views
-    by name, the result's first."""
+def _plan_rows(
+    kernel: Any, device: torch.device, arguments: dict, **named: _View
+) -> Callable | None:
+    """Plan either direction, from its resident kernel, any `arguments` of that kernel, and its
+    views by name, the result's first."""
     for name, view in named.items():
         if view.order[0] != 1 and view.alignment > 4:  # or each thread would reduce 8 rows
             named[name] = view._replace(alignment=4)
     views = list(named.values())
-    arguments: dict = options | {f"{name}_layout": view.layout for name, view in named.items()}
+    arguments |= {f"{name}_layout": view.layout for name, view in named.items()}
     arguments |= {"reach": max([view.reach for view in views]), "sizes": _sizes(*views)}
     # The forward has stable bits if the axis is x's nearest group and nothing lies behind it. That
     # would slow other layouts, and float64 needs more than 34 binary places.
@@ -421,8 +430,7 @@ def _gemskit_softmax_split(
         bits, part = _exchange(board, bits, bundle, part, words, parts, patience, PARTS)
 
     words = bits.to(SUM, bitcast=True)  # layers past the last part hold zeros
-    tops = tl.sum(tl.where(is_top, words, 0.0), 2, keep_dims=True)
-    tops = tl.where(_range(PARTS, 0, 4) < parts, tops, -_INF)
+    tops = tl.max(tl.where(is_top & (_range(PARTS, 0, 4) < parts), words, -_INF), 2, keep_dims=True)
     totals = tl.sum(tl.where(is_top, 0.0, words), 2, keep_dims=True)
     for back in range(tiles):  # backwards: the last tile scanned is the likeliest to be in cache
         tile = mine * tiles + tiles - 1 - back
@@ -487,7 +495,7 @@ def _along(
     edges = tl.arange(0, 16)
     if PEEL:  # which indexes all the rows as one
         begin += bundle * sizes[1]
-        end = tl.minimum(begin + LAYERS * SIDES[1], bundle * sizes[1] + sizes[1])
+        end = tl.minimum(begin + LAYERS * SIDES[1], (bundle + 1) * sizes[1])
         start = (begin + 7) >> 3 << 3  # the shifts tell the compiler that 8 divides it
         body = tl.maximum(end - start, 0) >> 3 << 3
         edges += begin
@@ -569,18 +577,22 @@ def _split_tile(views: list[_View], multiprocessors: int) -> tuple[_Tile, int]:
     `part_bytes` is the input that a part aims for: 1 asks for the most parts, 2^62 for the fewest.
     `run` counts elements.
 
-    bfloat16 rows of 128,256, dense                   sides (1, 512, 1), 8 layers, 1 tile a part
-    float32 rows of 8,192, 4,096 of them side by side       (1, 32, 32), 8 layers, 2 tiles a part
+    bfloat16 rows of 128,256, dense                   sides (1, 1024, 1), 8 layers, 1 tile a part
+    float32 rows of 8,192, 4,096 of them side by side         (1, 32, 32), 8 layers, 2 tiles a part
     """
     result, *inputs = views
     length, itemsize = result.sizes[1], inputs[0].itemsize
-    vector = max([view.alignment for view in views])
+    read = itemsize * len(inputs)  # bytes for each element, which is 2 only in a half forward
+    vector, registers = max([view.alignment for view in views]), None
     rows = math.prod(_bundle(views, 32)[::2])
     if rows == 1:
+        # Programs wait on memory and on each other, so the more that fit the better. An unaligned
+        # half forward would spill at 64 registers, and its ODD form gains from smaller programs.
+        registers = 80 if read == 2 and vector < 8 else 64
+        warps = min(max(read, 2 if length % 8 else 4), 8)
         # Its board is cheap, so parts are as short as can be, to stay in cache. The tile is that of
-        # an aligned row, so that neither alignment nor widening moves the cuts. Small programs lose
-        # less time at their barriers.
-        run, warps, part_bytes, vector = 32, min(itemsize * len(inputs), 8), 1, 16 // itemsize
+        # an aligned row, so that alignment does not move the cuts.
+        run, part_bytes, vector = 32, 1, 16 // itemsize
     elif rows * length <= _CACHED:  # a board with slots for many rows needs more work to pay for it
         run, warps, part_bytes = 32, 8, 2**16
     else:  # it will be read twice anyway, so one wave of large programs streams it in long runs
@@ -596,16 +608,15 @@ def _split_tile(views: list[_View], multiprocessors: int) -> tuple[_Tile, int]:
         if run == 4 or (rows <= 256 and bundles * most_parts > 0.75 * multiprocessors):
             break
         run //= 2
-    parts = _cdiv(rows * length * itemsize * len(inputs), part_bytes)
+    parts = _cdiv(rows * length * read, part_bytes)
     parts = min(max(parts, multiprocessors // bundles), most_parts)
 
-    # A thread takes 128 bytes of input, in at most 32 vectors. With several rows it takes at most
-    # 32 elements, to leave registers for their totals. `span` is the tile's length along each row.
-    per_thread = min(128 // itemsize, 32 * vector) // len(inputs)
-    span = 32 * warps * (per_thread if rows == 1 else min(per_thread, 32)) // rows
+    # A thread takes 128 bytes of input. With several rows it takes at most 32 elements, to leave
+    # registers for their totals. `span` is the tile's length along each row.
+    span = 32 * warps * min(128 // read, 64 if rows == 1 else 32) // rows
     # Along the rows, a box needs only a run, and a vector for each thread. The rest is layers.
     side = min(max(side, 32 * warps * vector // rows), span)
-    return _Tile((outer, side, inner), span // side, warps), _cdiv(length, span * parts)
+    return _Tile((outer, side, inner), span // side, warps, registers), _cdiv(length, span * parts)
 
 
 def _plan_split(views: list[_View], device: torch.device, arguments: dict) -> Callable:
@@ -1053,7 +1064,7 @@ def _gemskit_unfold_backward(
 
 def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
     """To hide latency, a thread loads about 64 bytes at once: up to 8 taps, in whole vectors."""
-    _, _, pitch, inner = dx.sizes
+    pitch, inner = dx.sizes[2:]
     layers = _fit(taps, 8) if dy.small else _cdiv(taps, _cdiv(taps, 8))  # 9 taps are 5 and 4
     elements = 128 * max(64 // dy.itemsize // _fit(layers), dy.alignment)
     if taps > 8 and dx.reach < 2048 * elements:
@@ -1175,7 +1186,8 @@ def _lane_order(order: tuple) -> tuple[tuple, tuple]:
     """Triton spreads a warp's lanes over an array's dims from the last (3.6: from the first).
     Permuting the dims around an access is free, and makes lanes follow memory, with layers last."""
     dims = (*[group + 1 for group in order], 0)
-    dims = dims if _VERSION == (3, 6) else dims[::-1]
+    if _VERSION > (3, 6):
+        dims = dims[::-1]
     return _constant(dims), _constant(tuple(map(dims.index, range(len(dims)))))
 
 
@@ -1215,8 +1227,8 @@ def _view(tensor: Tensor, *cuts: int) -> _View:
 
 def _dense(sizes: Sequence[int], itemsize: int) -> _View:
     """The view of a contiguous tensor, as every result is, with one dim in each group."""
-    dims = [(size, math.prod(sizes[group + 1 :])) for group, size in enumerate(sizes)]
-    return _view_of([_walk([dim]) for dim in dims], itemsize)
+    walks = [_walk([(size, math.prod(sizes[group + 1 :]))]) for group, size in enumerate(sizes)]
+    return _view_of(walks, itemsize)
 
 
 def _alignment(group: int, *views: _View) -> int:
@@ -1242,6 +1254,7 @@ class _Tile(NamedTuple):
     sides: tuple
     layers: int = 1
     warps: int = 4
+    registers: int | None = None  # the most that a thread may take, so that more programs fit
 
 
 def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on the host
@@ -1315,9 +1328,7 @@ def _copy_tile(result: _View, source: _View) -> _Tile:
             return _Tile(_grow(start, 16384, result, source), warps=8)
         return _Tile(_grow(start, 4096, result, source))
     in_flight = 4096 if result.alignment > 2 else 2048  # bytes, enough to hide memory's latency
-    sides = _grow(start, in_flight // result.itemsize, result)
-    # 2-byte values get half the warps, so that each thread has more loads in flight.
-    return _Tile(sides, warps=2 if result.itemsize == 2 else 4)
+    return _Tile(_grow(start, in_flight // result.itemsize, result))
 
 
 def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
@@ -1354,10 +1365,10 @@ def _bind(kernel: Any, programs: int, tile: _Tile, reach: float, **arguments: An
         aligned = math.gcd(16, *pointers) == 16 or tuple([at % 16 == 0 for at in pointers])
         if aligned not in starts:
             device, dtypes = tensors[0].get_device(), tuple([x.dtype for x in tensors])
-            key = kernel.fn, tile.warps, device, dtypes, aligned, _form(values)
+            key = kernel.fn, tile[2:], device, dtypes, aligned, _form(values)
             with _compiling:
                 if key not in _compiled:
-                    _compiled[key] = _compile(kernel, (*tensors, *values), index, tile.warps)
+                    _compiled[key] = _compile(kernel, (*tensors, *values), index, tile)
                 starts[aligned] = _starter(_compiled[key], programs, device)
         starts[aligned](pointers + values)
 
@@ -1379,7 +1390,7 @@ def _form(arguments: tuple) -> tuple:
     )
 
 
-def _compile(kernel: Any, args: tuple, index: tl.dtype, warps: int) -> Any:
+def _compile(kernel: Any, args: tuple, index: tl.dtype, tile: _Tile) -> Any:
     """Triton's own launch would compile anew whenever an integer became a multiple of 16, and
     would never hear of smaller factors. This tells it just what _aligned has noted."""
     constants, notes = {}, {}
@@ -1392,7 +1403,8 @@ def _compile(kernel: Any, args: tuple, index: tl.dtype, warps: int) -> Any:
             constants[path] = arg.value
             return "constexpr"
         if isinstance(arg, Tensor):
-            notes[path] = [["tt.divisibility", 16]] if arg.data_ptr() % 16 == 0 else []
+            if arg.data_ptr() % 16 == 0:
+                notes[path] = [["tt.divisibility", 16]]
             return triton.runtime.jit.mangle_type(arg)
         if isinstance(arg, float):  # it has the type of the sums, which follows the result's
             return "fp64" if args[0].itemsize == 8 else "fp32"
@@ -1404,7 +1416,8 @@ def _compile(kernel: Any, args: tuple, index: tl.dtype, warps: int) -> Any:
     source = triton.compiler.ASTSource(kernel, signature, constants, notes)
     # A masked lane's index may wrap, which debug mode must not take for a fault.
     options = {
-        "num_warps": warps,
+        "num_warps": tile.warps,
+        "maxnreg": tile.registers,
         "enable_fp_fusion": True,
         "debug": _KNOBS.debug,
         "sanitize_overflow": False,
@@ -1423,21 +1436,20 @@ def _starter(compiled: Any, programs: int, device: int) -> Callable:
     if not _RAW_LAUNCH or compiled.metadata.profile_scratch_size:  # which only `public` allocates
         return lambda args: public(*args)
     run, stream, old = compiled.run, torch._C._cuda_getCurrentRawStream, _VERSION == (3, 6)
-    head = compiled.function, False, False  # neither a cooperative nor a dependent launch
     scratch, metadata = (None, None), (compiled.packed_metadata, None, None, None)
-    if old:
-        fixed: tuple = head + scratch + metadata
-    else:
-        fixed = *head, *metadata, *scratch, run.arg_annotations, run.kernel_signature
+    fixed: tuple = compiled.function, False, False  # neither a cooperative nor a dependent launch
+    fixed += (
+        scratch + metadata
+        if old
+        else (*metadata, *scratch, run.arg_annotations, run.kernel_signature)
+    )
 
     def start(args: tuple) -> None:
         enter, leave = _KNOBS.launch_enter_hook, _KNOBS.launch_exit_hook
         if getattr(enter, "calls", True) or getattr(leave, "calls", True):
             public(*args)  # a profiler is listening
-        elif old:
-            run.launch(programs, 1, 1, stream(device), *fixed, *args)
         else:
-            run.launch(programs, 1, 1, stream(device), *fixed, args)
+            run.launch(programs, 1, 1, stream(device), *fixed, *(args if old else [args]))
 
     return start
 

@@ -668,7 +668,7 @@ def rows_among_others(draw, op, dtype):
     )  # fmt: skip
     room = min(16384, most * length // rows) - length
     padding = draw(st.just(0) | lengths(room)) if room > 0 else 0
-    return case, draw(st.integers(0, rows - 1)), padding, draw(st.booleans())
+    return case, draw(st.integers(0, rows - 1)), padding, room >= 0 and draw(st.booleans())
 
 
 def check_bits(case, place, padding=0, widened=False, **knobs):
@@ -690,8 +690,8 @@ def test_a_row_has_the_same_bits_wherever_it_stands(op, dtype):
     check_bits(Case(op, [[3, 1000]], {}, dtype, scale=4.0), 2, padding=37, widened=True)
     for length in 25000, 25001:  # two rows of the second are peeled differently
         long = Case(op, [[2, length]], {}, dtype)
-        check_bits(long, 1, widened=True)
-        check_bits(long, 1, widened=True, _multiprocessors=KNOBS["_multiprocessors"])
+        check_bits(long, 1)
+        check_bits(long, 1, _multiprocessors=KNOBS["_multiprocessors"])
 
 
 def each_row(table, name):
