@@ -62,7 +62,8 @@ DTYPES = {
 #     SIDES (2, 4), LAYERS 3      row 0    0 1 2 3 | 4 5 6 7 | 8 9 10 11
 #                                 row 1    0 1 2 3 | 4 5 6 7 | 8 9 10 11
 #
-# SIDES, LAYERS and the number of warps make a tile. INDEX is int32, unless offsets need int64.
+# SIDES, LAYERS, the number of warps and any cap on registers make a tile. INDEX is int32, unless
+# offsets need int64.
 
 _ZERO, _ONE = tl.constexpr(0), tl.constexpr(1)
 _KEEP, _DROP = tl.constexpr("evict_last"), tl.constexpr("evict_first")
@@ -105,7 +106,7 @@ def _box(number: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
     at, mask = (), True  # type: tuple, Any
     for group in tl.static_range(len(sizes) - 1, -1, -1):
         block = number
-        if group > 0:
+        if group:  # the first group takes all that is left
             number, block = _divmod(number, tl.cdiv(sizes[group], SIDES[group]))
         index = block * SIDES[group] + _range(SIDES[group], group + 1, len(sizes) + 1)
         at, mask = (index,) + at, mask & (index < sizes[group])  # noqa: RUF005
@@ -212,8 +213,8 @@ def _whole_rows(sizes: tl.tuple, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDE
     o, i, mask = _rows(tl.program_id(0).to(INDEX), sizes, SIDES)
     layer = _range(LAYERS, 0, 4)
     a = (layer * SIDES[1] + _range(SIDES[1], 2, 4)).to(INDEX)
-    # A row fills over half of the padded layers, so the first half needs no comparison, which saves
-    # registers. With up to 8 layers that measured no faster, so those are all compared.
+    # `layer` runs to a power of two, and a row fills over half of those layers, so the first half
+    # needs no comparison. That saves registers from 16 on; with fewer, the half rounds down to 0.
     inside = (layer < layer.numel // 16 * 8) | (a < sizes[1])
     return (o, a, i), mask & (layer < LAYERS) & inside
 
@@ -227,8 +228,10 @@ def _row_sum(values: tl.tensor):
 def _top(x: tl.tensor, EXACT: tl.constexpr):
     """max(x) along each row. tl.max drops a NaN, and so would an EXACT total, so it becomes inf."""
     if EXACT:
-        x = tl.minimum(x, _INF)  # one instruction, where a lone tl.where takes up to five
-        x = tl.where(x == x, x, _INF)  # for Triton 3.6's interpreter, whose minimum keeps a NaN
+        # A GPU's minimum does that in one instruction, and the compiler then drops the second line.
+        # It is for Triton 3.6's interpreter, whose minimum keeps a NaN.
+        x = tl.minimum(x, _INF)
+        x = tl.where(x == x, x, _INF)
     return tl.max(tl.max(x, 0, keep_dims=True), 2, keep_dims=True)
 
 
@@ -320,7 +323,9 @@ def _resident_tile(views: list[_View]) -> _Tile | None:
 
     side = min(side, padded)
     layers = _cdiv(padded if result.small else length, side)  # those of only padding are dropped
-    if layers > 4:  # each count is another compile, and a backward's spare layers cost it little
+    # Each count is another compile, and a backward's spare layers cost it little. Rounding up must
+    # not pass a power of two, or _whole_rows would leave the row's end unmasked.
+    if layers > 4:
         layers += -layers % (4 if layers > 12 or (len(views) > 2 and inner == 1) else 2)
     warps = _fit(outer * padded * inner // (32 * per_thread), 16)
     return _Tile((outer, side, inner), layers, warps)
@@ -387,7 +392,7 @@ log_softmax_backward = functools.partial(softmax_backward, log=True)
 #                        |      edge      |   body    |       edge        |
 #
 # A row along memory is a bundle by itself. Forward, its bits depend on no other row, because on
-# one model of GPU its length alone decides how it is cut, and the pieces are merged exactly. But
+# one model of GPU only its length and dtype decide how it is cut, and the pieces merge exactly. But
 # where a peeled body starts does depend on the rows before it. So if the length is ODD, meaning no
 # multiple of 8, each tile is summed exactly too, whether or not it is peeled. That may cost the
 # total 2^-23 of itself for each tile in a part, which shows only in rows of millions.
@@ -586,10 +591,11 @@ def _split_tile(views: list[_View], multiprocessors: int) -> tuple[_Tile, int]:
     vector, registers = max([view.alignment for view in views]), None
     rows = math.prod(_bundle(views, 32)[::2])
     if rows == 1:
-        # Programs wait on memory and on each other, so the more that fit the better. An unaligned
-        # half forward would spill at 64 registers, and its ODD form gains from smaller programs.
-        registers = 80 if read == 2 and vector < 8 else 64
-        warps = min(max(read, 2 if length % 8 else 4), 8)
+        # Programs wait on memory and on each other, so the more that fit the better. But 64
+        # registers would spill in an unaligned half forward, and when widening to float64.
+        if result.itemsize < 8:
+            registers = 80 if read == 2 and vector < 8 else 64
+        warps = min(max(read, 2 if length % 8 else 4), 8)  # an ODD half row gains from fewer
         # Its board is cheap, so parts are as short as can be, to stay in cache. The tile is that of
         # an aligned row, so that alignment does not move the cuts.
         run, part_bytes, vector = 32, 1, 16 // itemsize
@@ -1249,12 +1255,12 @@ def _sizes(*views: _View) -> tuple:
 
 
 class _Tile(NamedTuple):
-    """A kernel's SIDES and LAYERS, and its warps of 32 threads."""
+    """A kernel's SIDES and LAYERS, its warps of 32 threads, and a cap on their registers."""
 
     sides: tuple
     layers: int = 1
     warps: int = 4
-    registers: int | None = None  # the most that a thread may take, so that more programs fit
+    registers: int | None = None  # for each thread; with fewer, more programs run at once
 
 
 def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on the host
@@ -1288,14 +1294,14 @@ def _grow(start: tuple, elements: int, *views: _View, run: int = 0, min_side: in
     A side stops once it covers its group, or in a large view sooner, to overhang less. But the
     nearest group's is not cut below `min_side`, since a short run costs more than a masked end.
     """
-    result, small = views[0], views[0].small
+    result = views[0]
     limits: list[tuple] = []
     for view in views:
         longest: list[int] = []
         for group in view.order:
             walk = view.walks[group]
             size = walk[0][0] if len(walk) > 1 else result.sizes[group]  # a run ends with its dim
-            longest.append(_fit(size) if small else _side(size, 1 if longest else min_side))
+            longest.append(_fit(size) if result.small else _side(size, 1 if longest else min_side))
         enough = 64 if limits else math.inf
         limits.append((view.itemsize, enough, view.order, tuple(longest)))
     return _doubled(start, elements, run, tuple(limits))

@@ -668,7 +668,7 @@ def rows_among_others(draw, op, dtype):
     )  # fmt: skip
     room = min(16384, most * length // rows) - length
     padding = draw(st.just(0) | lengths(room)) if room > 0 else 0
-    return case, draw(st.integers(0, rows - 1)), padding, room >= 0 and draw(st.booleans())
+    return case, draw(st.integers(0, rows - 1)), padding, length <= 16384 and draw(st.booleans())
 
 
 def check_bits(case, place, padding=0, widened=False, **knobs):

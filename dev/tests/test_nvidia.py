@@ -92,6 +92,11 @@ def test_real_sizes_get_tiles_that_a_gpu_can_hold():
         assert all(n >= 1 and n & (n - 1) == 0 for n in (*tile.sides, tile.warps)), tile
         assert tile.layers >= 1 and tile.warps <= 16 and 0 < programs < 2**31, tile
         assert elements <= min(16384, 128 * 32 * tile.warps), tile
+        if "softmax" in kernel.fn.__name__ and other == torch.float64:
+            assert tile.registers is None, tile  # its sums would spill
+        if "resident" in kernel.fn.__name__:  # the layers that _whole_rows leaves unmasked
+            length = getattr(named["sizes"][1], "value", named["sizes"][1])
+            assert kernels._fit(tile.layers) // 2 * tile.sides[1] <= length, tile
 
     with mock.patch.object(kernels, "_bind", bind):
         for _ in range(3000):
