@@ -87,7 +87,12 @@ STEPS = {
 }
 
 
-def warm_up(name: str, way: str) -> Callable[[], list[Tensor]]:
+def warm_up(name: str, way: str) -> None:
+    """Fill the compilers' caches, from another process, which could not send the step back."""
+    _compiled(name, way)
+
+
+def _compiled(name: str, way: str) -> Callable[[], list[Tensor]]:
     """Compile a step, and return it. It gives its result, and then any gradients."""
     step, (ops, dynamic) = STEPS[name], WAYS[way]
     torch.manual_seed(0)
@@ -116,9 +121,9 @@ def compare(name: str) -> Row:
     """Microseconds of GPU time for each way, once its results have matched aten's."""
     row: Row = {"step": name}
     try:
-        expected = warm_up(name, "aten")()
+        expected = _compiled(name, "aten")()
         for way in WAYS:
-            run = warm_up(name, way)
+            run = _compiled(name, way)
             for result, wanted in zip(run(), expected, strict=True):
                 if not (result - wanted).float().norm() < 0.05 * wanted.float().norm():
                     return row | {"failure": f"{way} differs from aten"}

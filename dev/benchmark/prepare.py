@@ -51,7 +51,7 @@ def run(pooled: Sequence[Task], local: Sequence[Task]) -> None:
         for task in local:
             _attempt(task)
         for task, future in progress(list(zip(pooled, futures, strict=True)), "compiling"):
-            with contextlib.suppress(Exception):  # a worker died, or its result cannot be sent
+            with contextlib.suppress(concurrent.futures.BrokenExecutor):
                 task.result = future.result()
     gc.collect()
     torch.cuda.empty_cache()
