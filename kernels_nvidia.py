@@ -214,7 +214,8 @@ def _whole_rows(sizes: tl.tuple, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDE
     layer = _range(LAYERS, 0, 4)
     a = (layer * SIDES[1] + _range(SIDES[1], 2, 4)).to(INDEX)
     # `layer` runs to a power of two, and a row fills over half of those layers, so the first half
-    # needs no comparison. That saves registers from 16 on; with fewer, the half rounds down to 0.
+    # needs no comparison. That saves registers from 16 layers on. With fewer it measured no faster,
+    # so there the half rounds down to 0.
     inside = (layer < layer.numel // 16 * 8) | (a < sizes[1])
     return (o, a, i), mask & (layer < LAYERS) & inside
 
@@ -588,7 +589,8 @@ def _split_tile(views: list[_View], multiprocessors: int) -> tuple[_Tile, int]:
     result, *inputs = views
     length, itemsize = result.sizes[1], inputs[0].itemsize
     read = itemsize * len(inputs)  # bytes for each element, which is 2 only in a half forward
-    vector, registers = max([view.alignment for view in views]), None
+    vector = max([view.alignment for view in views])
+    registers = None
     rows = math.prod(_bundle(views, 32)[::2])
     if rows == 1:
         # Programs wait on memory and on each other, so the more that fit the better. But 64
@@ -1371,6 +1373,7 @@ def _bind(kernel: Any, programs: int, tile: _Tile, reach: float, **arguments: An
         aligned = math.gcd(16, *pointers) == 16 or tuple([at % 16 == 0 for at in pointers])
         if aligned not in starts:
             device, dtypes = tensors[0].get_device(), tuple([x.dtype for x in tensors])
+            # The tile's sides and layers are among `values`; its warps and registers are not.
             key = kernel.fn, tile[2:], device, dtypes, aligned, _form(values)
             with _compiling:
                 if key not in _compiled:
