@@ -49,112 +49,146 @@ An accelerator whose kernels cannot start gets aten and one warning. Set these b
     GEMSKIT_BACKEND=nvidia|kunlunxin|spacemit|aten    force the choice; failing is then an error
     TRITON_INTERPRET=1                                run the kernels on a CPU, slowly
 
-A caller can stop reading here. Below are a shared top in four parts, then a section for each op,
+A caller can stop reading here. Below is a shared top in five parts, then a section for each op,
 the switch and the self-check. Those sections need only the top, so delete any that you do not want,
 with what this manual says of it. Without the self-check, running this file checks nothing.
 """
 
+import collections
+import contextlib
+import ctypes
 import dataclasses
+import functools
+import importlib.machinery
+import importlib.util
+import inspect
+import math
 import operator
 import os
+import platform
 import re
 import sys
+import threading
+import timeit
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache, partial, reduce
-from importlib import import_module, machinery, util
-from threading import RLock, Thread, get_ident
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import torch
-from torch import (
-    SymInt,
-    Tensor,
-    cuda,
-    float16,
-    float32,
-    fx,
-    is_autocast_enabled,
-    is_grad_enabled,
-    is_inference_mode_enabled,
-    is_tensor,
-    library,
-    nn,
-    promote_types,
-)
-from torch.autograd import Function, forward_ad, graph
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch import Tensor
+from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["backend"]
 
-# Besides the names of aten's ops, this file uses five private names of torch, all here. Should one
-# go, its stand-in keeps the values right: calls then go to aten, or take longer on the host.
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# ---- What leans on torch's internals -------------------------------------------------------------
+#
+# Look here first if a new torch breaks this file. Besides the names of aten's ops, it leans on:
+#
+#   where             what                                          if that changes
+#   just below        five private names                            a stand-in keeps values right
+#   _apply            Function's base class has the real `apply`    importing fails
+#   _free_namespace   iterating torch.ops.<name> lists its ops      a second copy fails to import
+#   _in_make_fx       the module fx.experimental.proxy_tensor       a pre-dispatch trace has no op
+#   _fused_softmax    a SymInt's .node.expr, before torch 2.12      (those torches are fixed)
+#   the switch        dropping a Library removes its overrides      they stay, and pass calls on
+#                     the words of one error and of one warning     they reach the caller
+#
+# With a stand-in, calls go to aten or take longer on the host.
+
 _in_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _in_dispatch_mode = getattr(torch._C, "_len_torch_dispatch_stack", lambda: True)
-_in_forward_ad = lambda: getattr(forward_ad, "_current_level", 0) >= 0  # noqa: E731
-
-_F = TypeVar("_F")
 
 
-def _uncompiled(function: _F) -> _F:
+def _in_forward_ad() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def _uncompiled(function: _Function) -> _Function:
     """Keep torch.compile out of a function and all that it calls. torch.compiler.disable does too,
     but imports Dynamo, which takes a second, and adds microseconds to every call."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return torch.compiler.disable(function)(*args, **kwargs)
+
     try:
         frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameExecStrategy()
-        skip.cur_action = skip.recursive_action = skip.cur_action.SKIP
-        frames.set_code_exec_strategy(function.__code__, skip)  # type: ignore[attr-defined]
+        strategy = frames._FrameExecStrategy()
+        strategy.cur_action = strategy.cur_action.SKIP
+        strategy.recursive_action = strategy.recursive_action.SKIP
+        frames.set_code_exec_strategy(function.__code__, strategy)
     except AttributeError:  # as before torch 2.7
-        return lambda *args, **kwargs: torch.compiler.disable(function)(*args, **kwargs)  # type: ignore
+        return cast(_Function, stand_in)
     return function
 
 
-# Public, but torch is retiring its tracer. bool() is then always False.
-_in_jit_trace = getattr(torch.jit, "is_tracing", bool)
+def _in_make_fx() -> bool:
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")  # too slow to import
+    return tracing is not None and tracing.get_proxy_mode() is not None
+
+
+# These two are public, but torch is retiring its jit.
+_in_dynamo = torch.compiler.is_dynamo_compiling
+_in_jit_trace = getattr(torch.jit, "is_tracing", lambda: False)
 
 # ---- Which file serves a device ------------------------------------------------------------------
 #
-# A kernel file exports DTYPES, the dtypes that it takes; trial(x), which launches one small kernel
-# on 64 float32 values; and for each op that it serves a planner of the same name.
+# A kernel file exports VERSION; DTYPES, the dtypes that it takes; trial(x), which launches one
+# small kernel on 64 float32 values; and for each op that it serves a planner of the same name.
 #
 # A planner reads only its tensors' device, shapes, strides and dtypes, and keeps none of them. It
 # returns a launcher, launch(out, *tensors), which serves every call like this one, or None to leave
-# them to aten. Arguments are valid, dim is not negative, and tensors are expanded and not empty.
-# `out` is contiguous, lies on the current device, and overlaps no input unless it is addmv's bias.
+# them to aten. Its arguments are valid, dim is not negative, and no tensor is empty. `out` is
+# contiguous and lies on the current device.
+
+_Launcher: TypeAlias = Callable[..., object]
+_LauncherOrNone: TypeAlias = _Launcher | None  # Dynamo cannot evaluate this in an annotation
+_Planner: TypeAlias = Callable[..., _LauncherOrNone]
 
 _BACKENDS = ("nvidia", "kunlunxin", "spacemit", "aten")
-_REMEDIES = {  # by a pattern in Triton's error. Ours name their own remedy
+_SPACEMIT_KEYS = ("spine_triton", "spacemit")  # what SpacemiT's Triton may call its backend
+_REMEDIES = {  # advice to add to the warning, by a pattern in Triton's error
     "ModuleNotFound.*triton": "Install Triton: pip install triton",
     r"PTXASError|ptxas.*sm_\d": "The kernels need a GPU of sm_70 or later that Triton supports",
+    "kernel image is invalid": (
+        "Triton's ptxas is newer than the driver. Update the driver, or set TRITON_PTXAS_PATH and "
+        "TRITON_PTXAS_BLACKWELL_PATH to the ptxas of a CUDA that it supports"
+    ),
     "C compiler|CalledProcessError|FileNotFoundError": (
         "Install gcc and Python's headers, or set CC. Install g++ for Kunlunxin or SpacemiT"
     ),
     "PermissionError|NotADirectoryError|Read-only": "Set TRITON_CACHE_DIR to a writable folder",
     "only 0-dimensional arrays": "Triton 3.6's interpreter needs numpy<2.4",
 }
-_warn_once = lru_cache(warnings.warn)  # or each of eight GPUs would repeat it
-_interpreter_lock = RLock()
+_interpreter_lock = threading.RLock()
 
 
 def backend(device_or_tensor: torch.device | str | int | Tensor) -> str:
     """What serves a device: "nvidia", "kunlunxin", "spacemit" or "aten"."""
-    return _choose(torch.device(getattr(device_or_tensor, "device", device_or_tensor)))[0]  # type: ignore
+    if isinstance(device_or_tensor, Tensor):
+        device_or_tensor = device_or_tensor.device
+    name, _ = _choose(torch.device(device_or_tensor))
+    return name
 
 
-@lru_cache
+@functools.lru_cache
 @_uncompiled
-def _choose(device: torch.device) -> tuple[str, Any]:
-    """The backend's name, and its kernel file, which has passed a trial launch, or None."""
+def _choose(device: torch.device) -> tuple[str, ModuleType | None]:
+    """The backend's name, and its kernel file, which has passed a trial launch. aten has none."""
     forced = os.environ.get("GEMSKIT_BACKEND")
     if forced and forced not in _BACKENDS:
         raise ValueError(f"GEMSKIT_BACKEND is {forced!r}; it must be one of {', '.join(_BACKENDS)}")
     if forced == "aten" or device.type == "meta":
         return "aten", None
     try:
-        if detected := _detect(device.type):
-            file = _load(name := forced or detected)
+        detected = _detect(device.type)
+        if detected:
+            name = forced or detected
+            file = _load(name)
             _trial(file, device)
             return name, file
         if forced:
@@ -163,16 +197,21 @@ def _choose(device: torch.device) -> tuple[str, Any]:
         raise
     except Exception as cause:  # a driver that cannot start may raise anything
         problem = f"gemskit cannot start its kernels on {device.type}: {cause}"
-        for sign in _REMEDIES:
-            if re.search(sign, repr(cause)):
-                problem += f". {_REMEDIES[sign]}"
+        for pattern, remedy in _REMEDIES.items():
+            if re.search(pattern, repr(cause)):
+                problem += f". {remedy}"
         if forced:
             raise RuntimeError(f"{problem} (GEMSKIT_BACKEND is {forced})") from cause
-        _warn_once(f"{problem}. Using aten; GEMSKIT_BACKEND=aten silences this.", RuntimeWarning)
+        _warn_once(f"{problem}. Using aten; GEMSKIT_BACKEND=aten silences this.")
     return "aten", None
 
 
-@lru_cache  # Triton too reads it once
+@functools.lru_cache  # or each of eight GPUs would repeat it
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@functools.lru_cache  # Triton too reads it once
 def _interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -180,7 +219,7 @@ def _interpreted() -> bool:
 def _detect(device_type: str) -> str | None:
     """Kunlunxin's tensors say cuda and SpacemiT's say cpu, so Triton's backend breaks the tie."""
     if device_type == "cuda" and not torch.version.hip:
-        import triton
+        import triton  # only here, since a plain CPU needs none
 
         target = triton.runtime.driver.active.get_current_target()
         if target.warp_size == 1:  # its backend may be called xpu, cuda or whatever the user sets
@@ -188,271 +227,342 @@ def _detect(device_type: str) -> str | None:
         if "torch_xmlir" in sys.modules:  # Kunlunxin's torch
             raise RuntimeError(f"Triton targets {target.backend}. Install Kunlunxin's Triton")
         return "nvidia" if target.backend == "cuda" else None
-    if device_type == "cpu" and util.find_spec("triton"):
+    if device_type == "cpu" and importlib.util.find_spec("triton"):
         import triton
 
-        for key in triton.backends.backends.keys() & {"spine_triton", "spacemit"}:
-            driver = import_module(f"triton.backends.{key}.driver").CPUDriver()
-            triton.runtime.driver.set_active(driver)  # SpacemiT's never activates itself
-            return "spacemit"
-    return "nvidia" if device_type == "cpu" and _interpreted() else None
+        for key in _SPACEMIT_KEYS:
+            if key in triton.backends.backends:
+                driver = importlib.import_module(f"triton.backends.{key}.driver").CPUDriver()
+                triton.runtime.driver.set_active(driver)  # SpacemiT's never activates itself
+                return "spacemit"
+    if device_type == "cpu" and _interpreted():
+        return "nvidia"
+    return None
 
 
-@lru_cache
-def _load(name: str) -> Any:
+@functools.lru_cache
+def _load(name: str) -> ModuleType:
     """Import the kernel file from this one's folder or zip alone, so no namesake can stand in."""
     folder = os.path.dirname(__file__)
-    spec: Any = machinery.PathFinder.find_spec(f"{__name__}.kernels_{name}", [folder])
-    if not spec:
+    spec = importlib.machinery.PathFinder.find_spec(f"{__name__}.kernels_{name}", [folder])
+    if spec is None or spec.loader is None:
         raise RuntimeError(f"kernels_{name}.py is missing. Copy it into {folder}")
-    # Triton finds the source in a zip through sys.modules.
-    module = sys.modules[spec.name] = util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    file = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = file  # through which Triton finds the source in a zip
+    spec.loader.exec_module(file)
+    if getattr(file, "VERSION", None) != __version__:
+        raise RuntimeError(
+            f"kernels_{name}.py is of another version. Copy that of {__version__} into {folder}"
+        )
+    return file
 
 
-def _trial(file: Any, device: torch.device) -> None:
+def _trial(file: ModuleType, device: torch.device) -> None:
     """Launch one kernel and do not wait for it. A thread of its own hides it from the caller's
     tracers, modes and transforms, which would record it or hand it a fake tensor."""
-    stream, errors = device.type == "cuda" and cuda.current_stream(device), []
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    errors: list[Exception] = []
 
     def launch() -> None:
         try:
-            if stream:
-                cuda.set_stream(stream)  # the caller may be capturing a CUDA graph
-            x = torch.zeros(64, dtype=float32, device=device)
+            if stream is not None:
+                torch.cuda.set_stream(stream)  # the caller may be capturing a CUDA graph
+            x = torch.zeros(64, dtype=torch.float32, device=device)
             _on_device(x.device, file.trial)(x)
         except Exception as error:
             errors.append(error)
 
-    (thread := Thread(target=launch)).start()
+    thread = threading.Thread(target=launch)
+    thread.start()
     thread.join()
     if errors:
-        raise errors[0]
+        raise errors.pop()  # left in the list, it would keep the caller's frames alive
 
 
-def _on_device(device: torch.device, launch: Callable) -> Callable:
+def _on_device(device: torch.device, launch: _Launcher) -> _Launcher:
     """Wrap a launcher in what its device needs, which for a lone GPU is nothing."""
 
     def interpreted(*tensors: Tensor) -> None:
         """Triton's interpreter has one state for all threads, and numpy warns of masked lanes."""
-        with _interpreter_lock, import_module("numpy").errstate(all="ignore"):
+        import numpy
+
+        with _interpreter_lock, numpy.errstate(all="ignore"):
             launch(*tensors)
 
     def on_that_gpu(*tensors: Tensor) -> None:
         """Triton launches on the current GPU, wherever the tensors are. Changing that is slow."""
-        if device.index == cuda.current_device():
-            return launch(*tensors)
-        with cuda.device(device.index):
+        if device.index == torch.cuda.current_device():
             launch(*tensors)
+        else:
+            with torch.cuda.device(device.index):
+                launch(*tensors)
 
     if _interpreted():
         return interpreted
-    return on_that_gpu if cuda.device_count() > 1 else launch
+    return on_that_gpu if torch.cuda.device_count() > 1 else launch
 
 
 # ---- How a call runs -----------------------------------------------------------------------------
 #
-# An op's arguments are some tensors and then some options. Its `describe` checks them and returns a
-# _Call. It reads no data and launches nothing, so it serves eager calls, compilers and the switch
-# alike. An eager call of softmax(x) goes like this:
+# An op's arguments are some tensors and then some options. As in the kernel files, x is an input, y
+# a result, and dx and dy their gradients. An eager softmax(x) and its backward go like this:
 #
-#   softmax -> _run_softmax -> _run -> _route     may it launch, or is something watching?
-#                                   -> _plan      the first time: describe, then the file's planner
-#                                   -> plan.run   allocates and launches; in _Gemskit for a gradient
-#   backward -> _Gemskit.backward -> the _Call's gradient -> _run("softmax_backward", ...)
+#   softmax -> _run_softmax -> _run -> _route       may it launch, or is something watching?
+#                                   -> _plan        the first time: the op's `describe`, which
+#                                                   checks the call, then the file's planner
+#                                   -> _Plan.run    allocates and launches. If x needs a gradient,
+#                                                   that is inside _Gemskit.forward
+#   _Gemskit.backward -> _softmax_gradient -> _run("softmax_backward", ...), and so on as above
 #
-# What is marked fx.wrap is one node of an fx trace, so that its checks see real tensors. As
-# in the kernel files, x is an input, y a result, and dx and dy their gradients.
+# A function marked torch.fx.wrap is one node of an fx trace, so that its checks see real tensors.
+
+_Tensors: TypeAlias = Sequence[Tensor]
+_Options: TypeAlias = tuple[Any, ...]
+_Gradients: TypeAlias = tuple[Tensor | None, ...]  # one for each of an op's tensors
+_Context: TypeAlias = Any  # autograd's ctx, which takes any attribute
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class _Call:
-    """What an op makes of its arguments."""
+    """An op's description of one call. Making it reads no data and launches nothing."""
 
-    args: tuple  # checked, expanded, and in the form of the op's schema
-    shape: Sequence  # of the result
+    # The arguments, checked, and in the form of the op's schema.
+    tensors: _Tensors
+    options: _Options
+    # The result.
+    shape: Sequence[int]
     dtype: torch.dtype
-    kernel: Any  # () -> the arguments of the kernel file's planner
-    aten: Any  # () -> the result, from the caller's own arguments, so that it traces as aten does
-    # (run_op, needs, grad, *saved) -> a gradient for each tensor. `run_op` works as _run does, and
-    # needs[i] says whether tensor i wants one. Plans keep it, so it must close over no tensor.
-    gradient: Callable
-    saves: Callable = lambda *_: ()  # (needs, result, *tensors) -> the tensors that it reads
-    fused: Any = None  # () -> the result in ops that torch.compile fuses, if that beats the kernel
-    idle: Any = None  # a launcher in place of the kernel, for an addmv with nothing to multiply
-    integers: bool = False  # whether a kernel takes integers too, as one that only moves values may
-    in_place: bool = False  # whether `out` may be the first tensor, as addmv's may
-    like_aten: bool = True  # if not, aten refuses or misreads the call, so the switch declines it
-
-    # A plan is a _Call that has dropped its tensors, with `kernel`, `aten` and `fused`, and gained:
-    run: Any = None  # (tensors, out=None) -> the result
-    spans: Any = None  # (i, _span(tensors[i]), its itemsize), for the check of their storage
+    # The ways to compute it.
+    kernel: Callable[[_Planner], _LauncherOrNone]  # asks the kernel file's planner
+    aten: Callable[[], Tensor]
+    compiled: Callable[[], Tensor]  # what torch.compile gets
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class _Op:
-    tensors: int  # how many of its arguments, which come first, are tensors
-    registered: Callable  # torch.ops.gemskit.<name>
-    describe: Callable  # (*tensors, *options) -> _Call
-    example: Callable  # for the self-check: (a matrix) -> arguments
-    overloads: str  # for the switch: aten's names for the op
-    translate: Callable = lambda *options, **out: options  # for it too: aten's options -> ours
+    tensors: int  # how many of its arguments are tensors
+    describe: Callable[..., _Call]  # (*tensors, *options)
+    save: Callable[..., None]  # (ctx, result, *tensors): keeps what `gradient` will read
+    gradient: Callable[..., _Gradients]  # (ctx, the result's gradient)
+    registered: Callable[..., Tensor]  # torch.ops.gemskit.<name>
 
 
-_PLAIN = (Tensor, nn.Parameter)
-_SIZES = (list, tuple)  # torch.Size is a tuple
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """How a kernel serves the calls that are like one _Call. It holds no tensor."""
+
+    op: _Op
+    options: _Options
+    shape: Sequence[int]
+    dtype: torch.dtype
+    like_input: bool  # whether the result has the first tensor's shape, strides and dtype
+    launch: _Launcher
+    spans: Sequence[tuple[int, int, int]]  # for each tensor with elements: place, _span, itemsize
+
+    def run(self, tensors: _Tensors) -> Tensor:
+        if self.like_input:  # a microsecond quicker
+            result = torch.empty_like(tensors[0])
+        else:
+            result = tensors[0].new_empty(size=self.shape, dtype=self.dtype)
+        self.launch(result, *tensors)
+        return result
+
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_SHAPES = (list, tuple)  # torch.Size is a tuple
 _OPS: dict[str, _Op] = {}
-_plans: dict = {}  # a plan, or None for a call that aten serves
+_MOST_PLANS = 4096
+_plans: dict[tuple[object, ...], _Plan | None] = {}  # None for the calls that aten serves
 
 
-@fx.wrap
-def _run(name: str, tensors: tuple, options: tuple) -> Tensor:
+@torch.fx.wrap
+def _run(name: str, tensors: _Tensors, options: _Options) -> Tensor:
     route = _route(tensors)
-    if route in ("kernel", "autograd") and (plan := _plan(name, tensors, options)):
-        return plan.run(tensors) if route == "kernel" else _apply(*tensors, plan, _run)
-    if route == "dispatcher":
+    if route == "kernel":
+        plan = _plan(name, tensors, options)
+        if plan is not None:
+            return plan.run(tensors)
+    elif route == "autograd":
+        plan = _plan(name, tensors, options)
+        if plan is not None:
+            return _apply(*tensors, plan.run, plan.op, plan.options, _run)
+    elif route == "dispatcher":
         call = _OPS[name].describe(*tensors, *options)
-        if callable(call.fused) and is_dynamo_compiling():
-            return call.fused().contiguous()
-        return _OPS[name].registered(*call.args)
-    return _quietly(_by_aten, name, *tensors, *options)
+        if _in_dynamo():
+            return call.compiled().contiguous()
+        return _run_registered(name, call.tensors, call.options)
+    return _quietly(_run_aten, name, tensors, options)
 
 
-def _by_aten(name: str, *args: Any) -> Tensor:
-    return _OPS[name].describe(*args).aten().contiguous()
+def _run_aten(name: str, tensors: _Tensors, options: _Options) -> Tensor:
+    return _OPS[name].describe(*tensors, *options).aten().contiguous()
 
 
-def _route(tensors: tuple) -> str:
+def _run_registered(name: str, tensors: _Tensors, options: _Options) -> Tensor:
+    return _OPS[name].registered(*tensors, *options)
+
+
+def _route(tensors: _Tensors) -> Literal["kernel", "autograd", "dispatcher", "aten"]:
     """The cheapest route that whatever is watching the call can follow:
 
     "kernel"       straight to a launch, since torch's dispatcher costs more than a small kernel
     "autograd"     the same inside an autograd Function, when a gradient is needed
-    "dispatcher"   as torch.ops.gemskit.<name>, which compilers and modes can record
+    "dispatcher"   through torch's dispatcher, so that compilers and modes can record it
     "aten"         as aten's op, for torch.func, forward AD, jit.trace and tensor subclasses
     """
     if _in_torch_func() or _in_forward_ad() or _in_jit_trace():
         return "aten"
-    watched = is_dynamo_compiling() or _in_dispatch_mode()
-    if not watched and has_torch_function(tensors):  # as under make_fx(pre_dispatch=True)
-        tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")  # too slow to import
-        watched = tracing and tracing.get_proxy_mode()
-    route = "kernel"
     for x in tensors:
         if type(x) not in _PLAIN:  # a subclass. Dynamo's fake tensors pass for plain
             return "aten"
+    if _in_dynamo() or _in_dispatch_mode():
+        return "dispatcher"
+    if has_torch_function(tensors) and _in_make_fx():  # with pre_dispatch=True
+        return "dispatcher"
+    needs_gradient = False
+    for x in tensors:
         # The dispatcher copes with what is lazily negated, or has no data: an empty or meta tensor,
         # or the zeros that autograd passes without allocating them.
         try:
-            watched = watched or not x.data_ptr() or x.is_neg()
+            if not x.data_ptr() or x.is_neg():
+                return "dispatcher"
         except RuntimeError:  # it has no storage: sparse, or batched by autograd
-            watched = True
-        if x.requires_grad and is_grad_enabled():
-            route = "autograd"
-    return "dispatcher" if watched else route
+            return "dispatcher"
+        if x.requires_grad:
+            needs_gradient = torch.is_grad_enabled()
+    return "autograd" if needs_gradient else "kernel"
 
 
-def _quietly(function: Callable, *args: Any) -> Any:
-    """jit.trace would warn of each size that the checks compare, though the trace holds none."""
-    if not _in_jit_trace():
-        return function(*args)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return function(*args)
-
-
-def _plan(name: str, tensors: tuple, options: tuple) -> _Call | None:
+def _plan(name: str, tensors: _Tensors, options: _Options) -> _Plan | None:
     """`_make_plan`, remembered, since the checks cost more than a launch."""
-    key: Any = [name]
+    parts: list[object] = [name]  # of the key, which holds all that a plan depends on
     try:
         for option in options:
-            if type(option) is int or option is None:  # the commonest go quickest
-                key.append(option)
-            elif isinstance(option, _SIZES):
-                key.append(tuple(map(operator.index, option)))
+            if type(option) is int or option is None:
+                parts.append(option)
+            elif isinstance(option, _SHAPES):
+                parts.append(tuple(map(operator.index, option)))
             else:  # with its type, or 5.0 would pass for a 5 seen before
-                key += type(option), option
+                parts += type(option), option
         for x in tensors:
-            key += x.shape, x.stride(), x.dtype, x.device
-        plan = _plans.get(key := tuple(key), False)
+            parts += x.shape, x.stride(), x.dtype, x.device
+        key = tuple(parts)
+        plan = _plans.get(key)
     except (RuntimeError, TypeError):  # shapeless or unhashable: the op says what is wrong
         return _make_plan(name, tensors, options)
-    if plan:  # the one check whose answer the key does not hold
-        for i, span, itemsize in plan.spans:
-            x = tensors[i]  # _cut_short, without the time of a call
+
+    if plan is not None:
+        # The one check whose answer the key does not hold. It is _cut_short, with less to compute.
+        for place, span, itemsize in plan.spans:
+            x = tensors[place]
             if x.untyped_storage().nbytes() < (x.storage_offset() + span) * itemsize:
-                return None  # the caller then runs the checks again, or leaves them to aten
-    elif plan is False:
-        plan = _make_plan(name, tensors, options)
-        if len(_plans) >= 4096:
-            _plans.clear()
-        if not any(map(is_tensor, options)):  # such an option's value could change in place
-            _plans[key] = plan
+                return None  # on aten's route, the op's checks then raise
+        return plan
+    if key in _plans:
+        return None
+
+    plan = _make_plan(name, tensors, options)
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    if not any(isinstance(option, Tensor) for option in options):  # which could change in place
+        _plans[key] = plan
     return plan
 
 
-def _make_plan(name: str, tensors: tuple, options: tuple) -> _Call | None:
+def _make_plan(name: str, tensors: _Tensors, options: _Options) -> _Plan | None:
     """None if no kernel takes the call."""
-    call = _OPS[name].describe(*tensors, *options)
-    first, shape, dtype = call.args[0], call.shape, call.dtype
-    file = _choose(first.device)[1]
-    launch = (
-        hasattr(file, name)
-        and {first.dtype, dtype} <= file.DTYPES
-        and (dtype.is_floating_point or call.integers)
-        and (call.idle or (first.numel() and getattr(file, name)(*call.kernel())))
-    )
-    if not launch:
+    op = _OPS[name]
+    call = op.describe(*tensors, *options)
+    first = tensors[0]
+    _, file = _choose(first.device)
+    if file is None or not hasattr(file, name):
         return None
-    launch = _on_device(first.device, launch)
-    expand_to = first.shape != tensors[0].shape and first.shape  # only the first tensor broadcasts
-    # empty_like is the quicker, but it copies the strides, and a dim of 1 may have an odd one.
-    like = (shape, dtype) == (first.shape, first.dtype) and first.is_contiguous() and 1 not in shape
-
-    def run(tensors: Any, out: Any = None) -> Tensor:
-        if expand_to:
-            tensors = tensors[0].expand(size=expand_to), *tensors[1:]
-        if out is None:
-            x = tensors[0]  # torch parses sizes a microsecond sooner if they come by keyword
-            out = torch.empty_like(x) if like else x.new_empty(size=shape, dtype=dtype)
-        launch(out, *tensors)
-        return out
-
-    call.spans = [(i, _span(x), x.itemsize) for i, x in enumerate(tensors) if x.numel()]
-    call.run = run
-    call.args = call.kernel = call.aten = call.fused = ()
-    return call
+    if first.dtype not in file.DTYPES or call.dtype not in file.DTYPES:
+        return None
+    launch = call.kernel(getattr(file, name))
+    if launch is None:
+        return None
+    same_form = call.shape == first.shape and call.dtype == first.dtype
+    return _Plan(
+        op=op,
+        options=call.options,
+        shape=call.shape,
+        dtype=call.dtype,
+        # A dim of 1 may have any stride, even in a contiguous tensor.
+        like_input=same_form and first.is_contiguous() and 1 not in first.shape,
+        launch=_on_device(first.device, launch),
+        spans=[(place, _span(x), x.itemsize) for place, x in enumerate(tensors) if x.numel()],
+    )
 
 
-class _Gemskit(Function):
-    """Takes (*tensors, plan, run_op). Autograd sums a broadcast tensor's gradient back down."""
+class _Gemskit(torch.autograd.Function):
+    """Any op's place in autograd's graph. The op's `gradient` finds the checked options in
+    ctx.options, and calls other ops through ctx.run, which works as `_run` does."""
 
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        *tensors, plan, ctx.run_op = args
-        result, ctx.gradient = plan.run(tensors), plan.gradient
-        ctx.save_for_backward(*plan.saves(ctx.needs_input_grad, result, *tensors))
+    def forward(ctx: _Context, *args: Any) -> Tensor:
+        *tensors, compute, ctx.op, ctx.options, ctx.run = args
+        result = compute(tensors)
+        ctx.op.save(ctx, result, *tensors)
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
-        return *ctx.gradient(ctx.run_op, ctx.needs_input_grad, grad, *ctx.saved_tensors), None, None
+    def backward(ctx: _Context, *grads: Tensor) -> _Gradients:
+        return *ctx.op.gradient(ctx, *grads), None, None, None, None
 
 
-# Function.apply adds microseconds of Python for the sake of torch.func, which never comes here.
-_apply = super(Function, _Gemskit).apply  # type: ignore[attr-defined]
-
-_namespace = "gemskit"
-# _ops is torch.ops.gemskit, or gemskit_ if a second copy, or this one before a reload, has that.
-while list(_ops := getattr(torch.ops, _namespace)):
-    _namespace += "_"
-_library = library.Library(_namespace, "FRAGMENT")
+# _Gemskit.apply, less microseconds of Python for the sake of torch.func, which never comes here.
+_apply = super(torch.autograd.Function, _Gemskit).apply  # type: ignore[attr-defined]
 
 
-def _define(signature: str, describe: Callable, **fields: Any) -> None:
-    """Add an op, and torch.ops.gemskit.<name>. Exported programs rely on its signature."""
-    name, count = _library.define(f"{signature} -> Tensor"), signature.count("Tensor ")
-    op = getattr(_ops, name).default
+def _quietly(function: Callable[..., Tensor], *args: object) -> Tensor:
+    """jit.trace would warn of each size that the checks compare, though the trace holds none."""
+    if not _in_jit_trace():
+        return function(*args)
+    with _ignoring(torch.jit.TracerWarning):
+        return function(*args)
+
+
+@contextlib.contextmanager
+def _ignoring(category: type[Warning], message: str = "") -> Iterator[None]:
+    """Hide some warnings. warnings.catch_warnings would also make the program's once-only warnings
+    show again, and drop any filter that another thread adds meanwhile."""
+    filters = cast(list[object], warnings.filters)
+    entry = ("ignore", re.compile(message), category, None, 0)
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        filters.remove(entry)
+
+
+# ---- Registering an op with torch ----------------------------------------------------------------
+
+
+def _free_namespace() -> str:
+    """gemskit, or gemskit_ if a second copy, or this one before a reload, has taken that."""
+    namespace = "gemskit"
+    while list(getattr(torch.ops, namespace)):
+        namespace += "_"
+    return namespace
+
+
+_namespace = _free_namespace()
+_our_ops = getattr(torch.ops, _namespace)
+_library = torch.library.Library(_namespace, "FRAGMENT")
+
+
+def _define(
+    schema: str,
+    tensors: int,
+    describe: Callable[..., _Call],
+    save: Callable[..., None],
+    gradient: Callable[..., _Gradients],
+) -> None:
+    """Add an op to _OPS, and as torch.ops.gemskit.<name>. Exported programs rely on its schema."""
+    name = _library.define(schema)
+    registered = getattr(_our_ops, name).default
+    op = _Op(tensors, describe, save, gradient, registered)
 
     def on_fakes(*args: Any) -> Tensor:
         call = describe(*args)
@@ -460,42 +570,44 @@ def _define(signature: str, describe: Callable, **fields: Any) -> None:
 
     @_uncompiled
     def on_data(*args: Any) -> Tensor:
-        plan = _plan(name, args[:count], args[count:])
-        return plan.run(args[:count]) if plan else _by_aten(name, *args)
+        inputs, options = args[:tensors], args[tensors:]
+        plan = _plan(name, inputs, options)
+        return _run_aten(name, inputs, options) if plan is None else plan.run(inputs)
 
     @_uncompiled
-    def with_autograd(keys: Any, *args: Any) -> Tensor:
+    def with_autograd(keys: torch.DispatchKeySet, *args: Any) -> Tensor:
         """torch.library.register_autograd would silently drop a forward-mode tangent."""
+        inputs, options = args[:tensors], args[tensors:]
         # Our gradients run only backward, and do not conjugate.
-        if _in_torch_func() or _in_forward_ad() or args[0].is_complex():
-            return _by_aten(name, *args)
-        # Leave the dispatcher's keys that come after autograd. Only their text is public.
-        while "Autograd" in str(keys):
-            keys = keys.remove(keys.highestPriorityTypeId())
-        if not any(x.requires_grad for x in args[:count]):
-            return op.redispatch(keys, *args)
-        plan = describe(*args)  # for this call alone, so it may keep its tensors
-        plan.run = lambda _: op.redispatch(keys, *args)
-        # A compiler traces the gradient with fake tensors, which _run would send to aten.
-        return _apply(*args[:count], plan, lambda key, xs, rest: _OPS[key].registered(*xs, *rest))
+        if _in_torch_func() or _in_forward_ad() or inputs[0].is_complex():
+            return _run_aten(name, inputs, options)
+        keys_below_autograd = keys.remove(keys.highestPriorityTypeId())
+
+        def compute(inputs: _Tensors) -> Tensor:
+            return registered.redispatch(keys_below_autograd, *inputs, *options)
+
+        if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
+            return compute(inputs)
+        # A compiler traces the gradient with fake tensors, which `_run` would send to aten.
+        return _apply(*inputs, compute, op, describe(*args).options, _run_registered)
 
     _library.impl(name, on_data, "CompositeExplicitAutograd")
     _library.impl(name, with_autograd, "Autograd", with_keyset=True)
-    library.register_fake(op, on_fakes, lib=_library)
-    _OPS[name] = _Op(count, op, describe, **fields)
+    torch.library.register_fake(registered, on_fakes, lib=_library)
+    _OPS[name] = op
 
 
 # ---- Checks that the ops share -------------------------------------------------------------------
 #
-# A compiler's sizes may be symbols, and comparing one makes it recompile when the answer changes.
-# So no section checks for overflow while compiling.
+# An argument that is not yet checked has the type `object`. A checked int or float may also be a
+# compiler's symbol for one.
 
-_NARROW = (float16, torch.bfloat16, float32)  # kernels widen and autocast recasts these
+_NARROW = (torch.float16, torch.bfloat16, torch.float32)  # kernels sum these in float32
 
 
 def _check_tensors(**tensors: Tensor) -> None:
     """Dense or jagged tensors of one dtype on one device, whose elements exist."""
-    first, *_ = tensors.values()
+    first = next(iter(tensors.values()))
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
@@ -506,14 +618,14 @@ def _check_tensors(**tensors: Tensor) -> None:
                 f"{name} is {x.dtype} on {x.device}, not {first.dtype} on {first.device}"
             )
         # A subclass, or a tensor that is being traced, has no storage of its own to check.
-        if type(x) in _PLAIN and not (is_dynamo_compiling() or _in_jit_trace()):
-            if x.numel() and _cut_short(x):
-                raise RuntimeError(f"{name}'s data is not allocated: its storage was freed or cut")
+        has_storage = type(x) in _PLAIN and not _in_dynamo() and not _in_jit_trace()
+        if has_storage and x.numel() and _cut_short(x):
+            raise RuntimeError(f"{name}'s data is not allocated: its storage was freed or cut")
 
 
 def _span(x: Tensor) -> int:
     """The elements of storage from a tensor's first to its last."""
-    return sum(map(operator.mul, x.shape, x.stride())) - sum(x.stride()) + 1
+    return 1 + sum([(size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)])
 
 
 def _cut_short(x: Tensor) -> bool:
@@ -524,111 +636,40 @@ def _cut_short(x: Tensor) -> bool:
         return False
 
 
-def _integer(name: str, value: Any) -> Any:
-    """An int, or a compiler's symbol for one."""
-    if type(value) in (int, SymInt):
-        return value
+def _check_float(name: str, dtype: object) -> None:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{name} must be a torch.dtype, not {dtype!r}")
+    if not dtype.is_floating_point:
+        raise RuntimeError(f"{name} must be a floating-point type, but is {dtype}")
+
+
+def _integer(name: str, value: object) -> int:
+    if type(value) in (int, torch.SymInt):
+        return cast(int, value)
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     return operator.index(value)
 
 
-def _axis(dim: int, rank: int) -> int:
-    """`dim`, counted from the front. A 0-d tensor has one axis, as in aten."""
-    dim, rank = _integer("dim", dim), rank or 1
-    if not -rank <= dim < rank:
-        raise IndexError(f"dim must lie in [{-rank}, {rank - 1}], but is {dim}")
-    return dim % rank
+def _axis(dim: object, rank: int) -> int:
+    """`dim`, counted from the front."""
+    rank = max(rank, 1)  # a 0-d tensor has one axis, as in aten
+    axis = _integer("dim", dim)
+    if not -rank <= axis < rank:
+        raise IndexError(f"dim must lie in [{-rank}, {rank - 1}], but is {axis}")
+    return axis % rank
 
 
-def _autocasts(x: Tensor) -> bool:
+def _autocasts(x: object) -> bool:
     """Whether autocast would recast it for aten's op. On a CPU it changes none of these ops."""
-    return is_autocast_enabled() and getattr(x, "is_cuda", False) and x.dtype in _NARROW
-
-
-# ---- What the other ops share --------------------------------------------------------------------
-#
-# Each of these serves at least two sections. A copy that keeps only softmax, with or without the
-# self-check, can delete this part too.
-
-_aten = torch.ops.aten
-
-
-def _number(name: str, value: Any) -> Any:
-    """A Python number, or a compiler's symbol for one: addmv's scalars, and upsampling's."""
-    if isinstance(value, (int, float, complex, SymInt, torch.SymFloat)):
-        if isinstance(value, int) and not is_dynamo_compiling() and abs(value) > sys.float_info.max:
-            raise RuntimeError(f"{name} is too large for a float")
-        return value
-    if not hasattr(value, "item"):  # as a tensor has, and a number of numpy's
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if isinstance(value, Tensor):
-        backward = value.requires_grad and is_grad_enabled()
-        if backward or forward_ad.unpack_dual(value).tangent is not None:
-            raise TypeError(f"{name} must be a number: as a tensor it would get no gradient")
-        if _in_jit_trace():  # there a size is a tensor, and stays a variable only as one
-            return value.squeeze()
-    item = value.item()
-    return float(item) if type(item) is type(value) else _number(name, item)  # a long double's is
-
-
-def _sizes(name: str, values: Any) -> tuple:
-    """A shape that is given as an option: for upsampling, slices and windows."""
-    if not isinstance(values, _SIZES):
-        raise TypeError(f"{name} must be a list or tuple of integers, not {values!r}")
-    sizes = tuple([_integer(name, value) for value in values])
-    if any(n < 0 or (not is_compiling() and n >= 2**63) for n in sizes):
-        raise RuntimeError(f"{name} must lie between 0 and 2**63 - 1, but is {sizes}")
-    return sizes
-
-
-def _step(step: int, length: int) -> int:
-    """A slice's, or from one window to the next."""
-    if (step := _integer("step", step)) < 1:
-        raise ValueError(f"step cannot be {step}")
-    return length + 1 if step > length else step  # picks the same elements, and cannot overflow
-
-
-@fx.wrap
-def _run_into(out: Any, name: str, tensors: tuple, options: tuple) -> Tensor:
-    """`_run` with addmv's or a slice's out=: straight into it if it fits, else by a temporary."""
-    if out is None:
-        return _run(name, tensors, options)
-    plan = _route((*tensors, out)) == "kernel" and _plan(name, tensors, options)
-    if plan and _fits(out, tensors, plan):
-        graph.increment_version(out)  # as aten does, for autograd's sake
-        return plan.run(tensors, out)
-    return _quietly(_assign, out, _run(name, tensors, options))
-
-
-def _fits(out: Tensor, tensors: tuple, call: _Call) -> bool:
-    """Whether a kernel can write straight into `out`. The switch asks too."""
-    if (out.shape, out.dtype, out.device) != (call.shape, call.dtype, tensors[0].device):
+    if not torch.is_autocast_enabled():
         return False
-    target = out.untyped_storage()
-    for x in tensors[call.in_place and out is tensors[0] :]:
-        source = x.untyped_storage()
-        if -source.nbytes() < source.data_ptr() - target.data_ptr() < target.nbytes():
-            return False  # the storages overlap
-    writable = is_inference_mode_enabled() or not out.is_inference()
-    return writable and out.is_contiguous() and not _cut_short(out)
+    return isinstance(x, Tensor) and x.is_cuda and x.dtype in _NARROW
 
 
-def _assign(out: Tensor, result: Tensor) -> Tensor:
-    """Copy `result` into `out`, which is resized only if it is empty."""
-    _check_tensors(result=result, out=out)
-    if result.requires_grad or (out.requires_grad and is_grad_enabled()):
-        raise RuntimeError("out= has no gradient, but an argument requires one")
-    # aten would write first, and raise afterwards.
-    if not is_dynamo_compiling() and out.is_inference() and not is_inference_mode_enabled():
-        raise RuntimeError("out is an inference tensor, and cannot change outside inference mode")
-    if out.shape != result.shape:
-        if out.numel():
-            raise RuntimeError(f"out has shape {out.shape}, not {result.shape}")
-        if _in_jit_trace():  # which would not record a resize_
-            return torch.cat([result], out=out)
-        out.resize_(result.shape)
-    return out.copy_(result)  # which refuses an expanded `out`
+def _widen(x: Tensor) -> Tensor:
+    """For a sum in a gradient. Autograd rounds each gradient back to its tensor's dtype."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 # ---- softmax -------------------------------------------------------------------------------------
@@ -682,135 +723,317 @@ def log_softmax_backward(
     return _run("log_softmax_backward", (grad_output, output), (dim, input_dtype))
 
 
-@fx.wrap
-def _run_softmax(name: str, x: Tensor, dim: int, half_to_float: Any, dtype: Any) -> Tensor:
+@torch.fx.wrap
+def _run_softmax(
+    name: str, x: Tensor, dim: int, half_to_float: bool | torch.dtype, dtype: torch.dtype | None
+) -> Tensor:
     """Settle the result's dtype, and cast x to it unless a kernel can widen it on the way."""
-    if half_to_float is not False or dtype is not None or is_autocast_enabled():  # rarely
-        if isinstance(half_to_float, torch.dtype) and dtype is None:  # `dtype` came third
-            half_to_float, dtype = False, half_to_float
-        if half_to_float not in (False, True, None):
-            raise TypeError(f"half_to_float must be True or False, not {half_to_float!r}")
-        if dtype is None and (half_to_float or _autocasts(x)):
-            dtype = float32
-        if dtype is not None:
-            _check_float("dtype", dtype)
-            widens = getattr(x, "dtype", None) in _NARROW and x.itemsize < dtype.itemsize
-            if not widens:
-                _check_tensors(input=x)  # before the cast reads it
-                x = x.to(dtype)
-            if half_to_float and not (widens and dtype == float32):
-                raise RuntimeError("half_to_float turns only float16 or bfloat16 into float32")
+    if half_to_float is False and dtype is None and not torch.is_autocast_enabled():
+        return _run(name, (x,), (dim, None))
+
+    if isinstance(half_to_float, torch.dtype) and dtype is None:  # `dtype` came third
+        dtype = half_to_float
+        half_to_float = False
+    if half_to_float not in (False, True, None):
+        raise TypeError(f"half_to_float must be True or False, not {half_to_float!r}")
+    if dtype is None and (half_to_float or _autocasts(x)):
+        dtype = torch.float32
+    if dtype is not None:
+        _check_float("dtype", dtype)
+        widens = isinstance(x, Tensor) and x.dtype in _NARROW and x.itemsize < dtype.itemsize
+        if not widens:
+            _check_tensors(input=x)  # before the cast reads it
+            x = x.to(dtype)
+        if half_to_float and not (widens and dtype == torch.float32):
+            raise RuntimeError("half_to_float turns only float16 or bfloat16 into float32")
     return _run(name, (x,), (dim, dtype))
 
 
-def _check_float(name: str, dtype: Any) -> torch.dtype:
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"{name} must be a torch.dtype, not {dtype!r}")
-    if not dtype.is_floating_point:
-        raise RuntimeError(f"{name} must be a floating-point type, but is {dtype}")
-    return dtype
-
-
-def _softmax(name: str, x: Tensor, dim: int, dtype: Any) -> _Call:
+def _describe_softmax(name: str, x: Tensor, dim: int, dtype: torch.dtype | None) -> _Call:
     _check_tensors(input=x)
-    x_dtype, axis = _check_float("input's dtype", x.dtype), _axis(dim, x.dim())
+    _check_float("input's dtype", x.dtype)
+    dim = _integer("dim", dim)  # aten gets it as given, so that a trace fits any rank
+    axis = _axis(dim, x.dim())
+    y_dtype = dtype or x.dtype
+
+    def compiled() -> Tensor:
+        """aten's op, which Inductor can fuse with its neighbours."""
+        if torch.__version__ < "2.12":
+            return _our_ops._fused_softmax(name, x, dim, dtype)
+        return _aten_softmax(name, x, dim, dtype)
+
     return _Call(
-        (x, axis, dtype), x.shape, dtype or x_dtype,
-        kernel=lambda: (x, axis, dtype or x_dtype),
-        aten=lambda: getattr(torch, name)(x, _integer("dim", dim), dtype),
-        fused=lambda: _ops._fused_softmax(name, x, axis - x.dim(), dtype),
-        gradient=lambda run_op, needs, dy, y: [
-            run_op(f"{name}_backward", (dy, y), (axis, x_dtype))
-        ],
-        saves=lambda needs, y, x: [y],
-        like_aten=not dtype or (x.is_cuda and x_dtype == float16),  # aten widens no other
-    )  # fmt: skip
+        tensors=(x,),
+        options=(axis, dtype),
+        shape=x.shape,
+        dtype=y_dtype,
+        kernel=lambda planner: planner(x, axis, y_dtype) if x.numel() else None,
+        aten=lambda: _aten_softmax(name, x, dim, dtype),
+        compiled=compiled,
+    )
 
 
-def _softmax_backward(name: str, dy: Tensor, y: Tensor, dim: int, dtype: Any) -> _Call:
-    _check_tensors(output=y, grad_output=dy)
-    dtype = _check_float("input_dtype", y.dtype if dtype is None else dtype)
-    wide = promote_types(_check_float("output's dtype", y.dtype), dtype)
-    if dy.shape != y.shape:
-        raise RuntimeError(f"grad_output has shape {dy.shape}, not {y.shape}")
-    axis = _axis(dim, y.dim())
-
-    def gradient(run_op: Any, needs: Any, grad: Tensor, dy: Any, y: Tensor) -> tuple:
-        """The second derivative. Sums are wide, and autograd rounds each gradient back."""
-        y = y.to(promote_types(y.dtype, float32))
-        dy = dy.to(y) if needs[1] else y  # unsaved, if y's gradient is to be discarded
-        if name == "softmax":  # of y * (dy - sum(dy * y))
-            total = (grad * y).sum(axis, True)
-            return y * (grad - total), grad * (dy - (dy * y).sum(axis, True)) - dy * total
-        weighted = grad * y.exp()  # of dy - exp(y) * sum(dy)
-        return grad - weighted.sum(axis, True), -weighted * dy.sum(axis, True)
-
-    args = dy, y, axis, dtype
-    return _Call(
-        args, y.shape, dtype,
-        kernel=lambda: args,
-        aten=(aten := lambda: getattr(torch, f"_{name}_backward_data")(
-            dy.to(wide), y.to(wide), _integer("dim", dim), wide
-        ).to(dtype)),
-        fused=aten,
-        gradient=gradient,
-        saves=lambda needs, dx, dy, y: [dy if needs[1] else None, y],
-        like_aten=dtype == y.dtype or (y.is_cuda and (dtype, wide) == (float16, float32)),
-    )  # fmt: skip
-
-
-def _fused_softmax(name: str, x: Tensor, dim: int, dtype: Any) -> Tensor:
-    """aten's op, kept from Inductor's faults. As an op of ours, it runs while a graph is built.
-
-    Inductor turns matmul, softmax, matmul into fused attention, but matches too loosely: it ignores
-    `dim` and more, with a silently wrong result. So attention that it might misread is hidden.
-    """
-    # Signs of trouble in the text of the graph so far, which has a line for each op. Such as:
-    #   div.Tensor](args = (%view_2, 8)                 it raises on scores that an int divides
-    #   permute.default](args = (%q, [1, 0, 2, 3])      it knows only k.mT and transpose(1, 2)
-    signs = r"div\.T.*view\w*, \d+\)|permute\..*\[(?!0, 1, 3, 2|0, 2, 1, 3)(\d, ){3}\d]"
-    if torch.__version__ < "2.12":
-        if "(" in str(x.numel()):  # as in batch * (length - 1), on which its tiling raises
-            return _OPS[name].registered(x, dim, dtype)
-        # It takes any divisor for sqrt(head size) if heads are permuted, or if a mask is added
-        # between the division and the amax with which a softmax begins.
-        signs += r"|0, 2, 1, 3|div\.T.*view((?!amax)[\s\S])*add\.T"
-    mode = fx.experimental.proxy_tensor.get_proxy_mode()
-    text = str(mode and mode.tracer.graph)
-    y = getattr(torch, name)(x, dim, dtype)
-    if "%bmm" in text and (dim != -1 or re.search(signs, text)):  # dim is counted from the end
-        return y[None].squeeze(0)  # these views are in none of its patterns, and cost nothing
+def _aten_softmax(name: str, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    if name == "log_softmax":
+        return torch.log_softmax(x, dim, dtype)
+    y = torch.softmax(x, dim, dtype)
+    # Inductor rewrites matmul, softmax, matmul as fused attention, but it misreads many forms and
+    # is then silently wrong. These two views cost nothing, and are in none of its patterns.
+    may_be_traced = torch.compiler.is_compiling() or _in_dispatch_mode()
+    if may_be_traced and not y.is_nested:
+        return y.unsqueeze(0).squeeze(0)
     return y
 
 
-_library.impl(  # a strict export holds it, so its signature is fixed too
-    _library.define("_fused_softmax(str name, Tensor input, int dim, ScalarType? dtype) -> Tensor"),
-    _fused_softmax,
-    "CompositeImplicitAutograd",
+def _fused_softmax(name: str, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    """aten's op, unless Inductor would raise on it. Before torch 2.12 it does if x's dynamic size
+    has a sum inside a product, such as batch * (length - 1) for logits[:, :-1]. The kernel then
+    serves. This is an op of ours because Dynamo shows a size's formula to no Python function."""
+    # Compile caches know an op only by its name, and would bring back another version's graph.
+    if torch.__version__ >= "2.7":
+        tag = f"gemskit {__version__}"
+        if tag not in torch.compiler.config.cache_key_tag:
+            torch.compiler.config.cache_key_tag += tag
+
+    numel = x.numel()
+    if torch.__version__ < "2.12" and isinstance(numel, torch.SymInt):
+        if numel.node.expr != numel.node.expr.expand():
+            return _run_registered(name, (x,), (dim, dtype))
+    return _aten_softmax(name, x, dim, dtype)
+
+
+def _save_softmax(ctx: _Context, y: Tensor, x: Tensor) -> None:
+    ctx.save_for_backward(y)
+    ctx.x_dtype = x.dtype
+
+
+def _softmax_gradient(ctx: _Context, dy: Tensor) -> _Gradients:
+    (y,) = ctx.saved_tensors
+    axis, _ = ctx.options
+    return (ctx.run("softmax_backward", (dy, y), (axis, ctx.x_dtype)),)
+
+
+def _log_softmax_gradient(ctx: _Context, dy: Tensor) -> _Gradients:
+    (y,) = ctx.saved_tensors
+    axis, _ = ctx.options
+    return (ctx.run("log_softmax_backward", (dy, y), (axis, ctx.x_dtype)),)
+
+
+def _describe_softmax_backward(
+    aten_op: Callable[..., Tensor], dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype | None
+) -> _Call:
+    _check_tensors(output=y, grad_output=dy)
+    dx_dtype = y.dtype if dtype is None else dtype
+    _check_float("input_dtype", dx_dtype)
+    _check_float("output's dtype", y.dtype)
+    if dy.shape != y.shape:
+        raise RuntimeError(f"grad_output has shape {dy.shape}, not {y.shape}")
+    dim = _integer("dim", dim)
+    axis = _axis(dim, y.dim())
+
+    def aten() -> Tensor:
+        wider = torch.promote_types(y.dtype, dx_dtype)  # aten's op takes only one dtype
+        return aten_op(dy.to(wider), y.to(wider), dim, wider).to(dx_dtype)
+
+    return _Call(
+        tensors=(dy, y),
+        options=(axis, dx_dtype),
+        shape=y.shape,
+        dtype=dx_dtype,
+        kernel=lambda planner: planner(dy, y, axis, dx_dtype) if y.numel() else None,
+        aten=aten,
+        compiled=aten,
+    )
+
+
+def _save_softmax_backward(ctx: _Context, dx: Tensor, dy: Tensor, y: Tensor) -> None:
+    _, y_needs_gradient = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(dy if y_needs_gradient else None, y)
+
+
+def _softmax_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
+    """A second derivative: the gradient of y * (dy - sum(dy * y))."""
+    dy, y = ctx.saved_tensors
+    axis, _ = ctx.options
+    of_dy = of_y = None
+    if ctx.needs_input_grad[0]:  # the same formula, with `grad` for dy
+        of_dy = ctx.run("softmax_backward", (grad.to(y.dtype), y), (axis, y.dtype))
+    if ctx.needs_input_grad[1]:
+        grad, dy, y = _widen(grad), _widen(dy), _widen(y)
+        of_y = grad * (dy - (dy * y).sum(axis, True)) - dy * (grad * y).sum(axis, True)
+    return of_dy, of_y
+
+
+def _log_softmax_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
+    """A second derivative: the gradient of dy - exp(y) * sum(dy)."""
+    dy, y = ctx.saved_tensors
+    axis, _ = ctx.options
+    weighted = grad * _widen(y).exp()
+    of_dy = of_y = None
+    if ctx.needs_input_grad[0]:
+        of_dy = grad - weighted.sum(axis, True)
+    if ctx.needs_input_grad[1]:
+        of_y = -weighted * _widen(dy).sum(axis, True)
+    return of_dy, of_y
+
+
+_define(
+    "softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
+    tensors=1,
+    describe=functools.partial(_describe_softmax, "softmax"),
+    save=_save_softmax,
+    gradient=_softmax_gradient,
 )
-for _name in ("softmax", "log_softmax"):
-    _define(
-        f"{_name}(Tensor input, int dim, ScalarType? dtype)",
-        partial(_softmax, _name),
-        example=lambda x: (x, 1, None),
-        overloads=f"_{_name} _{_name}.out",
-        translate=lambda dim, to_float, **out: (dim, float32 if to_float else None),
-    )
-    _define(
-        f"{_name}_backward(Tensor grad, Tensor y, int dim, ScalarType dtype)",
-        partial(_softmax_backward, _name),
-        example=lambda x: (x, x.softmax(1), 1, None),
-        overloads=f"_{_name}_backward_data _{_name}_backward_data.out",
-    )
+_define(
+    "softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor",
+    tensors=2,
+    describe=functools.partial(_describe_softmax_backward, torch._softmax_backward_data),
+    save=_save_softmax_backward,
+    gradient=_softmax_backward_gradient,
+)
+_define(
+    "log_softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
+    tensors=1,
+    describe=functools.partial(_describe_softmax, "log_softmax"),
+    save=_save_softmax,
+    gradient=_log_softmax_gradient,
+)
+_define(
+    "log_softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor",
+    tensors=2,
+    describe=functools.partial(_describe_softmax_backward, torch._log_softmax_backward_data),
+    save=_save_softmax_backward,
+    gradient=_log_softmax_backward_gradient,
+)
+# Exported programs name this one too, so it stays defined on every torch.
+_library.define("_fused_softmax(str name, Tensor input, int dim, ScalarType? dtype) -> Tensor")
+_library.impl("_fused_softmax", _fused_softmax, "CompositeImplicitAutograd")
+
+# ---- What the other ops share --------------------------------------------------------------------
+#
+# For addmv, upsampling, slices, windows and the switch. A copy with none of them can delete this.
+#
+# A compiler's sizes may be symbols, and comparing one makes it recompile when the answer changes.
+# So nothing checks for overflow while compiling.
+
+_aten = torch.ops.aten
+
+
+def _number(name: str, value: object) -> Any:
+    """An int, a float or a complex: addmv's scalars, and upsampling's."""
+    if isinstance(value, int) and not _in_dynamo() and abs(value) > sys.float_info.max:
+        raise RuntimeError(f"{name} is too large for a float")
+    if isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
+        return value
+    if not hasattr(value, "item"):  # as a tensor has, and a number of numpy's
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if isinstance(value, Tensor):
+        tangent = forward_ad.unpack_dual(value).tangent
+        if (value.requires_grad and torch.is_grad_enabled()) or tangent is not None:
+            raise TypeError(f"{name} must be a number: as a tensor it would get no gradient")
+        if _in_jit_trace():  # there a size is a tensor, and stays a variable only as one
+            return value.squeeze()
+    item: Any = value.item()
+    is_long_double = type(item) is type(value)  # numpy's, which has no equal in Python
+    return float(item) if is_long_double else _number(name, item)
+
+
+def _sizes(name: str, values: object) -> tuple[int, ...]:
+    """A shape that is given as an option: for upsampling, slices and windows."""
+    if not isinstance(values, _SHAPES):
+        raise TypeError(f"{name} must be a list or tuple of integers, not {values!r}")
+    sizes = tuple([_integer(name, value) for value in values])
+    for size in sizes:
+        if size < 0 or (not torch.compiler.is_compiling() and size >= 2**63):
+            raise RuntimeError(f"{name} must lie between 0 and 2**63 - 1, but is {sizes}")
+    return sizes
+
+
+def _step(given: object, length: int) -> int:
+    """A slice's, or from one window to the next."""
+    step = _integer("step", given)
+    if step < 1:
+        raise ValueError(f"step cannot be {step}")
+    return length + 1 if step > length else step  # picks the same elements, and cannot overflow
+
+
+def _broadcast(name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
+    """x, expanded. Autograd sums such a tensor's gradient back down."""
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.dim() > len(shape) or any(size != wanted and size != 1 for size, wanted in pairs):
+        raise RuntimeError(
+            f"{name} has shape {list(x.shape)}, which does not broadcast to {list(shape)}"
+        )
+    return x.expand(shape)
+
+
+def _broadcasting(launch: _LauncherOrNone, given: Tensor, expanded: Tensor) -> _LauncherOrNone:
+    """Let a launcher that was planned for an `expanded` first tensor take it as it is `given`."""
+    shape = expanded.shape
+    if launch is None or given.shape == shape:
+        return launch
+    return lambda out, first, *others: launch(out, first.expand(size=shape), *others)
+
+
+def _save_nothing(ctx: _Context, result: Tensor, grad: Tensor) -> None:
+    """For an op whose gradient needs only its options."""
+
+
+@torch.fx.wrap
+def _run_into(out: Tensor | None, name: str, tensors: _Tensors, options: _Options) -> Tensor:
+    """`_run` with addmv's or a slice's out=: straight into it if it fits, else by a temporary."""
+    if out is None:
+        return _run(name, tensors, options)
+    if _route((*tensors, out)) == "kernel":
+        plan = _plan(name, tensors, options)
+        if plan is not None and _fits(out, name, tensors, plan):
+            torch.autograd.graph.increment_version(out)  # as aten does, for autograd's sake
+            plan.launch(out, *tensors)
+            return out
+    return _quietly(_assign, out, _run(name, tensors, options))
+
+
+def _fits(out: Tensor, name: str, tensors: _Tensors, plan: _Plan) -> bool:
+    """Whether a kernel can write straight into `out`. The switch asks too."""
+    if out.shape != plan.shape or out.dtype != plan.dtype or out.device != tensors[0].device:
+        return False
+    if name == "addmv" and out is tensors[0]:  # its kernels may overwrite their bias
+        tensors = tensors[1:]
+    target = out.untyped_storage()
+    for x in tensors:
+        source = x.untyped_storage()
+        if -source.nbytes() < source.data_ptr() - target.data_ptr() < target.nbytes():
+            return False  # the storages overlap
+    writable = torch.is_inference_mode_enabled() or not out.is_inference()
+    return writable and out.is_contiguous() and not _cut_short(out)
+
+
+def _assign(out: Tensor, result: Tensor) -> Tensor:
+    """Copy `result` into `out`, which is resized only if it is empty."""
+    _check_tensors(result=result, out=out)
+    if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
+        raise RuntimeError("out= has no gradient, but an argument requires one")
+    # aten would write first, and raise afterwards.
+    if not _in_dynamo() and out.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("out is an inference tensor, and cannot change outside inference mode")
+    if out.shape != result.shape:
+        if out.numel():
+            raise RuntimeError(f"out has shape {out.shape}, not {result.shape}")
+        if _in_jit_trace():  # which would not record a resize_
+            return torch.cat([result], out=out)
+        out.resize_(result.shape)
+    return out.copy_(result)  # which refuses an expanded `out`
+
 
 # ---- addmv ---------------------------------------------------------------------------------------
 #
-# Planner: addmv(bias, mat, vec, beta, alpha). alpha is not 0; if beta is, bias stays unread.
+# Planner: addmv(bias, mat, vec, beta, alpha). alpha is not 0; if beta is, bias stays unread. `out`
+# may be bias itself.
 
 __all__ += ["addmv", "addmv_out"]
 
 
-@fx.wrap
+@torch.fx.wrap
 def addmv(
     input: Tensor,
     mat: Tensor,
@@ -825,62 +1048,99 @@ def addmv(
     beta and alpha must be real if mat is. A kernel, unlike aten, keeps them in the sum's precision.
     `out` takes no gradient. Unlike in aten, it may alias any input, and is resized only if empty.
     """
-    tensors: tuple = input, mat, vec
-    if out is None and is_autocast_enabled():
-        tensors = tuple(
-            [x.to(torch.get_autocast_dtype("cuda")) if _autocasts(x) else x for x in tensors]
-        )
-    return _run_into(out, "addmv", tensors, (beta, alpha))
+    if out is None and torch.is_autocast_enabled():
+        dtype = torch.get_autocast_dtype("cuda")
+        input, mat, vec = [x.to(dtype) if _autocasts(x) else x for x in (input, mat, vec)]
+    return _run_into(out, "addmv", (input, mat, vec), (beta, alpha))
 
 
 addmv_out = addmv  # its name in FlagGems, the library of Triton ops whose signatures these follow
 
 
-def _addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> _Call:
+def _describe_addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> _Call:
     _check_tensors(input=input, mat=mat, vec=vec)
     if mat.dim() != 2 or vec.shape != mat.shape[1:]:
         raise RuntimeError(f"mat and vec do not multiply: {mat.shape} @ {vec.shape}")
-    beta, alpha = _number("beta", beta), _number("alpha", alpha)
-    if isinstance(beta + alpha, complex) and not mat.is_complex():
-        raise RuntimeError(f"beta and alpha must be real for {mat.dtype}: {beta} and {alpha}")
-    if mat.is_floating_point() or mat.is_complex():
-        beta, alpha = beta * 1.0, alpha * 1.0  # unlike float(), this leaves a symbol symbolic
-    bias = input.expand(mat.size(0))  # or aten gives an empty mat input's shape
+    beta = _addmv_scalar("beta", beta, mat.dtype)
+    alpha = _addmv_scalar("alpha", alpha, mat.dtype)
+    bias = _broadcast("input", input, [mat.size(0)])  # or aten gives an empty mat input's shape
+
+    def kernel(planner: _Planner) -> _LauncherOrNone:
+        if not mat.is_floating_point():
+            return None
+        if alpha == 0 or mat.numel() == 0:
+            return _broadcasting(functools.partial(_scale_bias, beta), input, bias)
+        return _broadcasting(planner(bias, mat, vec, beta, alpha), input, bias)
 
     def aten() -> Tensor:
-        cols = 1 * (alpha != 0) * vec.size(0)  # for some dtypes, aten reads mat even at alpha 0
+        # For some dtypes aten reads mat even if alpha is 0, so it then gets no columns.
+        cols: Any = vec.size(0)
+        if isinstance(alpha, Tensor):  # under jit.trace, where it may be a size that changes
+            cols = cols * (alpha != 0)
+        elif alpha == 0:
+            cols = 0
         return torch.addmv(bias, mat[:, :cols], vec[:cols], beta=beta, alpha=alpha)
 
-    def gradient(run_op: Any, needs: Any, grad: Tensor, mat: Tensor, vec: Tensor) -> tuple:
-        of_mat = of_vec = None
-        if needs[1]:  # scaled last, as in aten, so a half type overflows only where it does there
-            of_mat = torch.outer(grad, vec)
-            if alpha != 1:
-                of_mat = of_mat * alpha if alpha else of_mat.detach().zero_()
-        if needs[2]:
-            of_vec = run_op("addmv", (mat.new_empty(mat.size(1)), mat.t(), grad), (0, alpha))
-        return grad * beta if needs[0] else None, of_mat, of_vec
-
-    args = bias, mat, vec, beta, alpha
     return _Call(
-        args, bias.shape, mat.dtype,
-        kernel=lambda: args,
+        tensors=(bias, mat, vec),
+        options=(beta, alpha),
+        shape=bias.shape,
+        dtype=mat.dtype,
+        kernel=kernel,
         aten=aten,
-        gradient=gradient,
-        saves=lambda needs, y, _, mat, vec: [mat if needs[2] else None, vec if needs[1] else None],
-        idle=None if alpha and mat.numel() else (
-            lambda out, bias, *_: torch.mul(bias, beta, out=out) if beta else out.zero_()
-        ),
-        in_place=True,
-    )  # fmt: skip
+        compiled=lambda: _run_registered("addmv", (bias, mat, vec), (beta, alpha)),
+    )
+
+
+def _addmv_scalar(name: str, value: object, dtype: torch.dtype) -> Any:
+    number = _number(name, value)
+    if isinstance(number, complex) and not dtype.is_complex:
+        raise RuntimeError(f"{name} must be real for {dtype}, but is {number}")
+    if dtype.is_floating_point or dtype.is_complex:
+        return number * 1.0  # unlike float(), this leaves a symbol symbolic
+    if not torch.compiler.is_compiling() and not -(2**63) <= number < 2**63:
+        raise RuntimeError(f"{name} would overflow {dtype}: {number}")
+    return number
+
+
+def _scale_bias(beta: float, out: Tensor, bias: Tensor, mat: Tensor, vec: Tensor) -> None:
+    """The launcher of an addmv that has nothing to multiply."""
+    if beta == 0:
+        out.zero_()
+    else:
+        torch.mul(bias, beta, out=out)
+
+
+def _save_addmv(ctx: _Context, y: Tensor, bias: Tensor, mat: Tensor, vec: Tensor) -> None:
+    _, mat_needs_gradient, vec_needs_gradient = ctx.needs_input_grad[:3]
+    ctx.save_for_backward(mat if vec_needs_gradient else None, vec if mat_needs_gradient else None)
+
+
+def _addmv_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
+    mat, vec = ctx.saved_tensors
+    beta, alpha = ctx.options
+    of_bias = of_mat = of_vec = None
+    if ctx.needs_input_grad[0]:
+        of_bias = grad * beta
+    if ctx.needs_input_grad[1]:
+        if alpha == 0:
+            of_mat = grad.new_zeros(grad.size(0), vec.size(0))
+        elif alpha == 1:
+            of_mat = torch.outer(grad, vec)
+        else:  # scaled last, as in aten, so that a half type overflows only where it does there
+            of_mat = torch.outer(grad, vec) * alpha
+    if ctx.needs_input_grad[2]:
+        unread_bias = mat.new_empty(mat.size(1))
+        of_vec = ctx.run("addmv", (unread_bias, mat.t(), grad), (0, alpha))
+    return of_bias, of_mat, of_vec
 
 
 _define(
-    "addmv(Tensor input, Tensor mat, Tensor vec, Scalar beta, Scalar alpha)",
-    _addmv,
-    example=lambda x: (x[:, 0], x, x[0], 1, 1),
-    overloads="addmv addmv.out addmv_",  # torch.mv ends in the last
-    translate=lambda beta=1, alpha=1, **out: (beta, alpha),
+    "addmv(Tensor input, Tensor mat, Tensor vec, Scalar beta, Scalar alpha) -> Tensor",
+    tensors=3,
+    describe=_describe_addmv,
+    save=_save_addmv,
+    gradient=_addmv_gradient,
 )
 
 # ---- upsample_nearest1d --------------------------------------------------------------------------
@@ -889,12 +1149,10 @@ _define(
 # `inputs` and `outputs` are lengths, and output o reads min(int(float32(o) * ratio), inputs - 1).
 # Each op is the other's gradient.
 
-from ctypes import c_float  # noqa: E402
-
 __all__ += ["upsample_nearest1d", "upsample_nearest1d_backward"]
 
 
-@fx.wrap
+@torch.fx.wrap
 def upsample_nearest1d(
     input: Tensor, output_size: int | Sequence[int] | None = None, scales: float | None = None
 ) -> Tensor:
@@ -921,83 +1179,128 @@ def upsample_nearest1d_backward(
     return _run("upsample_nearest1d_backward", (grad_output,), (output_size, input_size, scales))
 
 
-def _upsample(x: Tensor, output_size: Any, scales: Any = None) -> _Call:
+def _describe_upsample(x: Tensor, output_size: Any, given_scales: object = None) -> _Call:
     _check_tensors(input=x)
-    if len(sizes := x.shape) != 3 or not sizes[1]:
-        raise RuntimeError(f"input must be (batch, channels > 0, length), but is {sizes}")
-    outputs, scales = _stretch(sizes[2], output_size, scales)
+    if x.dim() != 3 or x.size(1) == 0:
+        raise RuntimeError(f"input must be (batch, channels > 0, length), but is {x.shape}")
+    batch, channels, inputs = x.shape
+    outputs, scales = _stretch(inputs, output_size, given_scales)
+    options = ([outputs], scales)
+
+    def kernel(planner: _Planner) -> _LauncherOrNone:
+        if x.numel() and (x.is_floating_point() or x.dtype == torch.uint8):  # the dtypes of aten's
+            return planner(x, outputs, _ratio(inputs, outputs, scales))
+        return None
 
     def aten() -> Tensor:
-        """Under jit.trace a size is a tensor, which torch.ops would freeze."""
-        size = output_size[0] if isinstance(output_size, _SIZES) else output_size
-        if size is not None and not _in_jit_trace():
+        if output_size is None:
+            return torch.nn.functional.interpolate(x, scale_factor=scales)
+        if not _in_jit_trace():
             return _aten.upsample_nearest1d(x, [outputs], scales)
-        if size is None or scales is None:  # it takes only one of them
-            return nn.functional.interpolate(x, size, scales)
-        return x[..., (torch.arange(size) * (1 / scales)).clamp(max=sizes[2] - 1).long()]
+        # Under jit.trace a size is a tensor, which torch.ops would freeze.
+        size = output_size[0] if isinstance(output_size, _SHAPES) else output_size
+        if scales is None:
+            return torch.nn.functional.interpolate(x, size)
+        sources = (torch.arange(size) * (1 / scales)).clamp(max=inputs - 1)
+        return x[..., sources.long()]  # interpolate takes a size or a scale, but not both
 
     return _Call(
-        (x, [outputs], scales), (*sizes[:2], outputs), x.dtype,
-        kernel=lambda: (x, outputs, _ratio(sizes[2], outputs, scales)),
+        tensors=(x,),
+        options=options,
+        shape=(batch, channels, outputs),
+        dtype=x.dtype,
+        kernel=kernel,
         aten=aten,
-        gradient=lambda run_op, needs, dy: [
-            run_op("upsample_nearest1d_backward", (dy,), ([outputs], sizes, scales))
-        ],
-        integers=x.dtype == torch.uint8,  # as in aten
-    )  # fmt: skip
-
-
-def _upsample_backward(dy: Tensor, output_size: Any, input_size: Any, scales: Any = None) -> _Call:
-    _check_tensors(grad_output=dy)
-    if len(sizes := _sizes("input_size", input_size)) != 3:
-        raise RuntimeError(f"input_size must be (batch, channels, length), but is {sizes}")
-    outputs, scales = _stretch(sizes[2], output_size, scales)
-    if dy.shape != (shape := (*sizes[:2], outputs)):
-        raise RuntimeError(f"grad_output has shape {dy.shape}, not {shape}")
-    return _Call(
-        (dy, [outputs], sizes, scales), sizes, dy.dtype,
-        kernel=lambda: (dy, sizes[2], _ratio(sizes[2], outputs, scales)),
-        aten=lambda: _aten.upsample_nearest1d_backward(dy, [outputs], sizes, scales),
-        gradient=lambda run_op, needs, grad: [
-            run_op("upsample_nearest1d", (grad,), ([outputs], scales))
-        ],
-    )  # fmt: skip
-
-
-def _stretch(inputs: int, output_size: Any, scales: Any) -> tuple:
-    """The number of outputs, and `scales` if it is positive, bounded so that no index overflows."""
-    given = 0 if scales is None else float(_number("scales", scales))
-    scales = min(max(given, 2.0**-32), 2.0**63) if given > 0 else None
-    if output_size is None:
-        output_size = torch.sym_int(inputs * (scales or 0))
-    sizes = _sizes(
-        "output_size (by default length * scales)",
-        output_size if isinstance(output_size, _SIZES) else [output_size],
+        compiled=lambda: _run_registered("upsample_nearest1d", (x,), options),
     )
-    if len(sizes) != 1 or min(*sizes, inputs) < 1:
-        raise RuntimeError(f"{inputs} inputs cannot fill {sizes}, from output_size or scales")
-    return sizes[0], scales
+
+
+def _describe_upsample_backward(
+    dy: Tensor, output_size: object, input_size: object, given_scales: object = None
+) -> _Call:
+    _check_tensors(grad_output=dy)
+    sizes = _sizes("input_size", input_size)
+    if len(sizes) != 3:
+        raise RuntimeError(f"input_size must be (batch, channels, length), but is {sizes}")
+    batch, channels, inputs = sizes
+    outputs, scales = _stretch(inputs, output_size, given_scales)
+    if dy.shape != (batch, channels, outputs):
+        raise RuntimeError(f"grad_output has shape {dy.shape}, not {(batch, channels, outputs)}")
+    options = ([outputs], sizes, scales)
+
+    def kernel(planner: _Planner) -> _LauncherOrNone:
+        if dy.numel() and dy.is_floating_point():
+            return planner(dy, inputs, _ratio(inputs, outputs, scales))
+        return None
+
+    return _Call(
+        tensors=(dy,),
+        options=options,
+        shape=sizes,
+        dtype=dy.dtype,
+        kernel=kernel,
+        aten=lambda: _aten.upsample_nearest1d_backward(dy, *options),
+        compiled=lambda: _run_registered("upsample_nearest1d_backward", (dy,), options),
+    )
+
+
+def _stretch(inputs: int, output_size: object, given_scales: object) -> tuple[int, float | None]:
+    """The number of outputs, and `scales` if it is positive."""
+    scales = None if given_scales is None else float(_number("scales", given_scales))
+    if output_size is None:
+        if scales is None or not 0 < scales < 2.0**63:
+            raise RuntimeError(f"without output_size, scales must be positive and finite: {scales}")
+        output_size = torch.sym_int(inputs * scales)
+    if not isinstance(output_size, _SHAPES):
+        output_size = [output_size]
+    sizes = _sizes("output_size", output_size)
+    if len(sizes) != 1 or sizes[0] < 1 or inputs < 1:
+        raise RuntimeError(f"input and output_size need one positive length: {inputs} and {sizes}")
+    if scales is not None and scales > 0:
+        return sizes[0], min(max(scales, 2.0**-32), 2.0**63)  # or aten's indices would overflow
+    return sizes[0], None
 
 
 def _ratio(inputs: int, outputs: int, scales: float | None) -> float:
     """Inputs per output, rounded as aten rounds it."""
-    if scales:  # the bounds change no output's source, and keep a kernel's indices from overflowing
-        return c_float(min(max(1 / scales, 0.5 / outputs), 2.0 * inputs)).value
-    return c_float(c_float(inputs).value / c_float(outputs).value).value
+    if scales is None:
+        return _float32(_float32(inputs) / _float32(outputs))
+    # The bounds change no output's source, and keep a kernel's indices from overflowing.
+    return _float32(min(max(1 / scales, 0.5 / outputs), 2.0 * inputs))
+
+
+def _float32(number: float) -> float:
+    return ctypes.c_float(number).value
+
+
+def _save_upsample(ctx: _Context, y: Tensor, x: Tensor) -> None:
+    ctx.x_shape = x.shape
+
+
+def _upsample_gradient(ctx: _Context, dy: Tensor) -> _Gradients:
+    output_size, scales = ctx.options
+    return (ctx.run("upsample_nearest1d_backward", (dy,), (output_size, ctx.x_shape, scales)),)
+
+
+def _upsample_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
+    output_size, _, scales = ctx.options
+    return (ctx.run("upsample_nearest1d", (grad,), (output_size, scales)),)
 
 
 _define(
-    "upsample_nearest1d(Tensor input, SymInt[] output_size, float? scales)",
-    _upsample,
-    example=lambda x: (x[None], None, 1.5),
-    overloads="upsample_nearest1d upsample_nearest1d.out",
+    "upsample_nearest1d(Tensor input, SymInt[] output_size, float? scales) -> Tensor",
+    tensors=1,
+    describe=_describe_upsample,
+    save=_save_upsample,
+    gradient=_upsample_gradient,
 )
 _define(
     "upsample_nearest1d_backward(Tensor grad, SymInt[] output_size, SymInt[] input_size, "
-    "float? scales)",
-    _upsample_backward,
-    example=lambda x: (x[None], x.size(1), x[None, :, ::4].shape),
-    overloads="upsample_nearest1d_backward upsample_nearest1d_backward.grad_input",
+    "float? scales) -> Tensor",
+    tensors=1,
+    describe=_describe_upsample_backward,
+    save=_save_nothing,
+    gradient=_upsample_backward_gradient,
 )
 
 # ---- slice_backward ------------------------------------------------------------------------------
@@ -1023,7 +1326,7 @@ def slice_backward(
     return slice_backward_out(grad_output, input_sizes, dim, start, end, step, None)
 
 
-@fx.wrap
+@torch.fx.wrap
 def slice_backward_out(
     grad_output: Tensor,
     input_sizes: Sequence[int],
@@ -1034,41 +1337,70 @@ def slice_backward_out(
     out: Tensor | None,
 ) -> Tensor:
     """slice_backward, written into `out`, which unlike in aten is resized only if it is empty."""
-    if (step := 1 if step is None else _integer("step", step)) >= 0:
-        return _run_into(
-            out, "slice_backward", (grad_output,), (input_sizes, dim, start, end, step)
-        )
-    mirrored = [n if n is None else -1 - _integer("start or end", n) for n in (start, end)]
-    result = _run("slice_backward", (grad_output,), (input_sizes, dim, *mirrored, -step)).flip(dim)
+    tensors = (grad_output,)
+    step = 1 if step is None else _integer("step", step)
+    if step >= 0:
+        return _run_into(out, "slice_backward", tensors, (input_sizes, dim, start, end, step))
+    # A negative step is a positive one in the mirror image of the result.
+    start = None if start is None else -1 - _integer("start", start)
+    end = None if end is None else -1 - _integer("end", end)
+    result = _run("slice_backward", tensors, (input_sizes, dim, start, end, -step)).flip(dim)
     return result if out is None else _assign(out, result)
 
 
-def _slice_backward(dy: Tensor, sizes: Any, dim: int, start: Any, end: Any, step: Any) -> _Call:
-    _check_tensors(grad_output=dy)
-    if not (sizes := _sizes("input_sizes", sizes)):
+def _describe_slice_backward(
+    given: Tensor, input_sizes: object, dim: int, start: int | None, end: int | None, step: int
+) -> _Call:
+    _check_tensors(grad_output=given)
+    sizes = _sizes("input_sizes", input_sizes)
+    if not sizes:
         raise IndexError(f"dim is {dim}, but input_sizes is empty: a 0-d tensor has no slices")
-    length = sizes[dim := _axis(dim, len(sizes))]
-    start = 0 if start is None else _integer("start", start)
-    end = length if end is None else _integer("end", end)
-    start, end = (max(n + length, 0) if n < 0 else min(n, length) for n in (start, end))
+    axis = _axis(dim, len(sizes))
+    length = sizes[axis]
+    start = 0 if start is None else _bound("start", start, length)
+    end = length if end is None else _bound("end", end, length)
     step = _step(step, length)
     count = max(end - start + step - 1, 0) // step
-    dy = dy.expand(*sizes[:dim], count, *sizes[dim + 1 :])
+    dy = _broadcast("grad_output", given, [*sizes[:axis], count, *sizes[axis + 1 :]])
+    options = (sizes, axis, start, end, step)
+
+    def kernel(planner: _Planner) -> _LauncherOrNone:
+        if dy.numel():
+            return _broadcasting(planner(dy, axis, length, start, step), given, dy)
+        return None
+
+    def aten() -> Tensor:
+        return _aten.slice_backward(dy, *options)
+
     return _Call(
-        (dy, sizes, dim, start, end, step), sizes, dy.dtype,
-        kernel=lambda: (dy, dim, length, start, step),
-        aten=(aten := lambda: _aten.slice_backward(dy, sizes, dim, start, end, step)),
-        fused=aten,
-        gradient=lambda run_op, needs, grad: [_aten.slice(grad, dim, start, end, step)],
-        integers=True,
-    )  # fmt: skip
+        tensors=(dy,),
+        options=options,
+        shape=sizes,
+        dtype=dy.dtype,
+        kernel=kernel,
+        aten=aten,
+        compiled=aten,  # which Inductor can fuse with its neighbours
+    )
+
+
+def _bound(name: str, given: object, length: int) -> int:
+    """A slice's start or end, wrapped once and then clamped, as Python does."""
+    bound = _integer(name, given)
+    return max(bound + length, 0) if bound < 0 else min(bound, length)
+
+
+def _slice_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
+    _, axis, start, end, step = ctx.options
+    return (_aten.slice(grad, axis, start, end, step),)
 
 
 _define(
-    "slice_backward(Tensor grad, SymInt[] sizes, int dim, SymInt start, SymInt end, SymInt step)",
-    _slice_backward,
-    example=lambda x: (x[:, ::2], x.shape, 1, 0, None, 2),
-    overloads="slice_backward",  # aten builds its out= form from this
+    "slice_backward(Tensor grad, SymInt[] sizes, int dim, SymInt start, SymInt end, SymInt step) "
+    "-> Tensor",
+    tensors=1,
+    describe=_describe_slice_backward,
+    save=_save_nothing,
+    gradient=_slice_backward_gradient,
 )
 
 # ---- unfold_backward -----------------------------------------------------------------------------
@@ -1083,6 +1415,7 @@ def unfold_backward(
     grad_in: Tensor, input_sizes: Sequence[int], dim: int, size: int, step: int
 ) -> Tensor:
     """The gradient of x in x.unfold(dim, size, step): each element sums the windows that cover it.
+    That is an overlap-add.
 
     Unlike aten, it refuses a `grad_in` that does not broadcast to the windows' shape, and a kernel
     sums half types in float32.
@@ -1090,64 +1423,84 @@ def unfold_backward(
     return _run("unfold_backward", (grad_in,), (input_sizes, dim, size, step))
 
 
-def _unfold_backward(given: Tensor, sizes: Any, dim: int, size: int, step: int) -> _Call:
+def _describe_unfold_backward(
+    given: Tensor, input_sizes: object, dim: int, size: int, step: int
+) -> _Call:
     _check_tensors(grad_in=given)
-    sizes = _sizes("input_sizes", sizes)
-    dim, size = _axis(dim, len(sizes)), _integer("size", size)
-    length = sizes[dim] if sizes else 1
+    sizes = _sizes("input_sizes", input_sizes)
+    axis = _axis(dim, len(sizes))
+    size = _integer("size", size)
+    length = sizes[axis] if sizes else 1
     step = _step(step, length)
     if not 0 <= size <= length:
         raise RuntimeError(f"size must lie between 0 and the length {length}, but is {size}")
     windows = (length - size) // step + 1
-    dy = given.expand([*sizes[:dim], windows, *sizes[dim + 1 :], size] if sizes else size)
+    shape = [*sizes[:axis], windows, *sizes[axis + 1 :], size] if sizes else [size]
+    dy = _broadcast("grad_in", given, shape)
+    options = (sizes, axis, size, step)
 
-    def overlap_add() -> Tensor:
-        """Cut each window into pieces of `step`. The i-th pieces lie end to end in the result."""
-        pieces = nn.functional.pad(dy.float().movedim(dim, -2), (0, -size % step)).split(step, -1)
-        shifted = [
-            nn.functional.pad(piece.flatten(-2), (i * step, length - (i + windows) * step))
-            for i, piece in enumerate(pieces)
-        ]
-        return reduce(torch.add, shifted).movedim(-1, dim).to(dy.dtype)  # sum() would lose a -0.0
+    def kernel(planner: _Planner) -> _LauncherOrNone:
+        if dy.numel() and dy.is_floating_point():
+            return _broadcasting(planner(dy, axis, length, step), given, dy)
+        return None
+
+    def compiled() -> Tensor:
+        """Inductor would add aten's windows atomically, in any order. So it gets a sum of shifted
+        pieces instead, if they are few enough to unroll."""
+        if dy.dtype in _NARROW and sizes and 0 < size <= 8 * step:
+            # operator.index turns a symbol into a constant. Inductor is lost without these two.
+            return _overlap_add(dy, axis, length, operator.index(size), operator.index(step))
+        return _run_registered("unfold_backward", (dy,), options)
 
     return _Call(
-        (dy, sizes, dim, size, step), sizes, dy.dtype,
-        kernel=lambda: (dy, dim, length, step),
-        aten=lambda: _aten.unfold_backward(dy, sizes, dim, size, step),
-        # Inductor would add aten's windows atomically, in any order. So it gets a sum of shifted
-        # pieces instead, if they are few enough to unroll.
-        fused=is_dynamo_compiling() and dy.dtype in _NARROW and sizes and 0 < size <= 8 * step
-        and overlap_add,
-        gradient=lambda run_op, needs, grad: [grad.unfold(dim, size, step)],
-        like_aten=given.shape == dy.shape,  # aten's does not broadcast
-    )  # fmt: skip
+        tensors=(dy,),
+        options=options,
+        shape=sizes,
+        dtype=dy.dtype,
+        kernel=kernel,
+        aten=lambda: _aten.unfold_backward(dy, *options),
+        compiled=compiled,
+    )
+
+
+def _overlap_add(dy: Tensor, axis: int, length: int, size: int, step: int) -> Tensor:
+    """Cut each window into pieces of `step`. Piece i of window w lands on hop w + i of the result.
+    Only the last pad depends on the length, since dynamic pads are slow to compile."""
+    pad = torch.nn.functional.pad
+    windows = pad(dy.float().movedim(axis, -2), (0, -size % step))
+    pieces = windows.split(step, -1)
+    shifted = [pad(piece, (0, 0, i, len(pieces) - 1 - i)) for i, piece in enumerate(pieces)]
+    total = functools.reduce(torch.add, shifted).flatten(-2)  # sum() would lose a -0.0
+    return pad(total, (0, length - total.size(-1))).movedim(-1, axis).to(dy.dtype)
+
+
+def _unfold_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
+    _, axis, size, step = ctx.options
+    return (grad.unfold(axis, size, step),)
 
 
 _define(
-    "unfold_backward(Tensor grad, SymInt[] sizes, int dim, SymInt size, SymInt step)",
-    _unfold_backward,
-    example=lambda x: (x.unfold(1, 16, 8).clone(), x.shape, 1, 16, 8),
-    overloads="unfold_backward",  # aten builds its out= form from this
+    "unfold_backward(Tensor grad, SymInt[] sizes, int dim, SymInt size, SymInt step) -> Tensor",
+    tensors=1,
+    describe=_describe_unfold_backward,
+    save=_save_nothing,
+    gradient=_unfold_backward_gradient,
 )
 
 # ---- The switch ----------------------------------------------------------------------------------
 #
-# An op is wanted by each `enable` and each open block that names it. While it is, a Python function
-# stands in torch's dispatcher in place of the device's own kernel for each of its `overloads`. A
-# call that has no plan is passed on to the kernel beneath.
+# torch's functions end in a few of aten's overloads: F.cross_entropy calls _log_softmax, for one.
+# An override is a Python function that stands in torch's dispatcher in place of the device's own
+# kernel for one of them. It lies below autocast and autograd, so aten's own gradients apply, and
+# call the backward overloads.
 #
-# torch's functions end in these overloads: F.cross_entropy calls _log_softmax, for one. They lie
-# below autocast and autograd, so aten's own gradients apply, and call the backward overloads.
-
-from collections import Counter  # noqa: E402
+# An op is on while `enable` or an open block wants it. Its overrides are registered the first time,
+# and then stay: removing one kills the process if another thread is inside it. They pass a call on
+# to the kernel beneath if their op is off, or if the call has no plan.
 
 __all__ += ["disable", "enable", "use_gems"]
 
-_Names = Iterable[str] | None  # one name alone will do too
-_wanted: dict = {}  # the ops, by who wants them: an `enable`, or an open block
-_enabled: dict = {}  # by op, the Library of its overrides. Dropping it removes them
-_counters: dict = {}  # a Counter for each open block, by (the _Block, its thread, a token)
-_switch_lock = RLock()
+_Names: TypeAlias = Iterable[str] | None  # one name alone will do too
 
 
 def enable(ops: _Names = None, *, include: _Names = None, exclude: _Names = None) -> None:
@@ -1158,16 +1511,15 @@ def enable(ops: _Names = None, *, include: _Names = None, exclude: _Names = None
     turns off an op that is on. `include` is FlagGems' word for `ops`, and as there it overrides
     `exclude`. Needs torch 2.9.
     """
-    names = use_gems(ops, include=include, exclude=exclude)
-    _switch(names, names)  # they are their own key, so a repeated call adds nothing
+    _switch.enable(_select(ops, include, exclude))
 
 
-@_uncompiled
 def disable() -> None:
-    """Give every op back to aten, even inside an open use_gems block."""
-    with _switch_lock:
-        _wanted.clear()
-        _enabled.clear()
+    """Give every op back to aten, even inside an open use_gems block.
+
+    If no other thread is alive it also removes the overrides, which cost a call microseconds.
+    """
+    _switch.disable()
 
 
 def use_gems(ops: _Names = None, *, include: _Names = None, exclude: _Names = None) -> "_Block":
@@ -1176,169 +1528,401 @@ def use_gems(ops: _Names = None, *, include: _Names = None, exclude: _Names = No
     The block gets a Counter, by op, of torch's own calls that kernels serve while it is open. An op
     stays on while another block or `enable` still wants it.
     """
+    return _Block(_select(ops, include, exclude))
+
+
+def _select(ops: _Names, include: _Names, exclude: _Names) -> frozenset[str]:
     if ops is not None and include is not None:
         raise TypeError("include is another word for ops: give only one")
-    excluded = _known(exclude)  # checked even where `include` overrides it
-    return _Block(_known(ops, _OPS) - excluded if include is None else _known(include))
+    known = [name for name in _OPS if name in _IN_ATEN]
+
+    def checked(given: Iterable[str]) -> frozenset[str]:
+        names = {given} if isinstance(given, str) else set(given)
+        unknown = names.difference(known)
+        if unknown:
+            raise ValueError(f"unknown ops {unknown}; the names are {', '.join(known)}")
+        return frozenset(names)
+
+    excluded = checked([] if exclude is None else exclude)  # even where `include` overrides it
+    if include is not None:
+        return checked(include)
+    return checked(known if ops is None else ops) - excluded
 
 
-def _known(given: Any, default: Any = ()) -> set:
-    names = {given} if isinstance(given, str) else set(default if given is None else given)
-    if unknown := names - _OPS.keys():
-        raise ValueError(f"unknown ops {unknown}; the names are {', '.join(_OPS)}")
-    return names
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """Some ops, which are on while it is open. Threads may share it, and it may be pickled."""
 
-
-class _Block(frozenset):
-    """The names of some ops, which are on while it is open."""
-
-    # Decorates as torch.no_grad does: the function can be pickled, and may be a generator.
-    __call__: Any = torch.no_grad.__call__
-
-    def clone(self) -> "_Block":
-        """What that decorator enters at each call."""
-        return self
+    ops: frozenset[str]
 
     @_uncompiled
-    def __enter__(self) -> Counter[str]:
-        with _switch_lock:
-            _switch(entry := (self, get_ident(), object()), self)
-            return _counters.setdefault(entry, Counter())
+    def __enter__(self) -> collections.Counter[str]:
+        return _switch.open(self)
 
     @_uncompiled
     def __exit__(self, *exception: object) -> None:
-        with _switch_lock:
-            # This thread's last, if it has one: a generator may end in another thread.
-            for entry in sorted(
-                (entry for entry in _counters if entry[0] is self),
-                key=lambda entry: entry[1] == get_ident(),
-            )[-1:]:
-                del _counters[entry]
-                _switch(entry)
+        _switch.close(self)
+
+    def __call__(self, function: _Function) -> _Function:
+        """Decorate a function. A generator has the ops on only while it runs, not at a yield."""
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await function(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            steps = function(*args, **kwargs)
+            resume, value = steps.send, None
+            while True:
+                try:
+                    with self:
+                        item = resume(value)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, value = steps.send, (yield item)
+                except BaseException as error:  # from the caller's throw() or close()
+                    resume, value = steps.throw, error
+
+        async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            steps = function(*args, **kwargs)
+            resume, value = steps.asend, None
+            while True:
+                try:
+                    with self:
+                        item = await resume(value)
+                except StopAsyncIteration:
+                    return
+                try:
+                    resume, value = steps.asend, (yield item)
+                except BaseException as error:
+                    resume, value = steps.athrow, error
+
+        wrapper: Callable[..., Any] = plain
+        if inspect.iscoroutinefunction(function):
+            wrapper = coroutine
+        elif inspect.isgeneratorfunction(function):
+            wrapper = generator
+        elif inspect.isasyncgenfunction(function):
+            wrapper = async_generator
+        return cast(_Function, functools.wraps(function)(wrapper))
 
 
-@_uncompiled
-def _switch(who: object, names: Any = ()) -> None:
-    """Note which ops `who` now wants, and then override exactly the ops that anyone wants."""
-    if not hasattr(library, "get_kernel"):
-        raise RuntimeError(f"the switch needs torch 2.9, not {torch.__version__}")
+@dataclasses.dataclass(eq=False)
+class _Visit:
+    """One thread's stay in a block."""
+
+    block: _Block
+    thread: int
+    ops: frozenset[str]  # the block's, until `disable`
+    served: collections.Counter[str]
+
+
+class _Switch:
+    """Who wants which ops, and the overrides that are registered."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.enabled: frozenset[str] = frozenset()  # by `enable`
+        self.visits: list[_Visit] = []
+        self.on: frozenset[str] = frozenset()  # what any of those wants
+        self.overrides: dict[tuple[str, str], torch.library.Library] = {}  # by overload and key
+
+    @_uncompiled
+    def enable(self, ops: frozenset[str]) -> None:
+        with self.lock:
+            self.register(ops)
+            self.enabled |= ops
+            self.update()
+
+    @_uncompiled
+    def disable(self) -> None:
+        with self.lock:
+            self.enabled = frozenset()
+            for visit in self.visits:
+                visit.ops = frozenset()
+            self.update()
+            # Unlike threading.enumerate, this also sees the threads that Qt or C++ code started.
+            if len(sys._current_frames()) == 1:
+                self.overrides.clear()
+
+    def open(self, block: _Block) -> collections.Counter[str]:
+        with self.lock:
+            self.register(block.ops)
+            visit = _Visit(block, threading.get_ident(), block.ops, collections.Counter())
+            self.visits.append(visit)
+            self.update()
+        return visit.served
+
+    def close(self, block: _Block) -> None:
+        with self.lock:
+            visits = [visit for visit in self.visits if visit.block is block]
+            own = [visit for visit in visits if visit.thread == threading.get_ident()]
+            if own:
+                self.visits.remove(own[-1])
+            elif visits:  # a generator may leave a block in another thread than it entered it in
+                self.visits.remove(visits[-1])
+            self.update()
+
+    def update(self) -> None:
+        self.on = self.enabled.union(*[visit.ops for visit in self.visits])
+
+    def count(self, name: str) -> None:
+        with self.lock:
+            for visit in self.visits:
+                visit.served[name] += 1
+
+    def register(self, ops: Iterable[str]) -> None:
+        """Add the overrides that these ops still lack."""
+        if not hasattr(torch.library, "get_kernel"):
+            raise RuntimeError(f"the switch needs torch 2.9, not {torch.__version__}")
+        for key in _dispatch_keys():
+            for name in ops:
+                for overload in _IN_ATEN[name].overloads:
+                    if (overload, key) not in self.overrides:
+                        self.overrides[overload, key] = _override(name, overload, key)
+
+    def renew(self, name: str, overload: str, key: str) -> None:
+        """Remove an override, and register it again on top of whatever is left."""
+        with self.lock:
+            self.overrides.pop((overload, key), None)
+            self.overrides[overload, key] = _override(name, overload, key)
+
+
+_switch = _Switch()
+
+
+def _dispatch_keys() -> list[str]:
+    """The dispatcher's names for the devices that a kernel file may serve."""
     # Not torch.cuda.is_available(), after which a forked child could use no GPU.
     keys = ["CUDA"] if torch.backends.cuda.is_built() else []
     try:
         if backend("cpu") != "aten":
             keys.append("CPU")
     except RuntimeError:  # GEMSKIT_BACKEND names a file that cannot serve the CPU
-        if not cuda.device_count():
+        if not torch.cuda.device_count():
             raise
-    with _switch_lock, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        _wanted[who] = names
-        if not names:
-            del _wanted[who]
-        wanted = set().union(*_wanted.values())
-        for name in _enabled.keys() - wanted:
-            del _enabled[name]
-        for name in wanted - _enabled.keys():
-            _enabled[name] = library.Library("aten", "IMPL")
-            for overload in _OPS[name].overloads.split():
-                for key in keys:
-                    _enabled[name].impl(
-                        overload, _override(name, overload, key), key,
-                        with_keyset=True, allow_override=True,
-                    )  # fmt: skip
+    return keys
 
 
-def _override(name: str, overload: str, key: str) -> Callable:
-    """What the dispatcher calls for one of aten's overloads, on the devices of one key."""
-    op, in_place = _OPS[name], overload.endswith("_")
-    topmost = partial(library.get_kernel, f"aten::{overload}", key)
-    beneath = topmost()
+def _override(name: str, overload: str, key: str) -> torch.library.Library:
+    """Register one override. It lasts as long as the Library that is returned."""
+    count, in_aten = _OPS[name].tensors, _IN_ATEN[name]
+    in_place = overload.endswith("_")
+    beneath = torch.library.get_kernel(f"aten::{overload}", key)
+
+    def by_kernel(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """None if the call is left to aten."""
+        tensors = args[:count]
+        if has_torch_function(tensors):  # which would hear our checks
+            return None
+        try:
+            plan = _plan(name, tensors, in_aten.options(args[count:], kwargs))
+        except (IndexError, RuntimeError, ValueError):  # aten has its own error, or is lenient
+            _choose(tensors[0].device)  # raises again if it was a forced backend that failed
+            return None
+        if plan is None or not in_aten.agrees(plan, tensors):
+            return None
+        out = args[0] if in_place else kwargs.get("out", kwargs.get("grad_input"))
+        if out is not None and not _fits(out, name, tensors, plan):
+            return None
+        if in_aten.counts(plan, tensors):
+            _switch.count(name)
+        if out is None:
+            return plan.run(tensors)
+        plan.launch(out, *tensors)
+        return out
 
     @_uncompiled
-    def override(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-        tensors, plan = args[: op.tensors], None
-        out = args[0] if in_place else kwargs.get("out", kwargs.get("grad_input"))
-        try:
-            if not has_torch_function(tensors):  # which would hear checks that aten never makes
-                plan = _plan(name, tensors, op.translate(*args[op.tensors :], **kwargs))
-        except (IndexError, RuntimeError, ValueError):  # aten has its own error, or is lenient
-            _choose(args[0].device)  # raises again if it was a forced backend that failed
-        if plan and plan.like_aten and (out is None or _fits(out, tensors, plan)):
-            if not plan.idle:
-                with _switch_lock:
-                    for counter in _counters.values():
-                        counter[name] += 1
-            return plan.run(tensors, out)
+    def override(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Tensor:
+        if name in _switch.on:
+            result = by_kernel(args, kwargs)
+            if result is not None:
+                return result
         try:
             return beneath.call_boxed(keys, *args, **kwargs)
         except RuntimeError as error:
-            if "has been invalidated" not in str(error):
+            if "has been invalidated" not in str(error):  # torch gives no other sign of it
                 raise
-        # `beneath` was another library's override, now gone. Start again on top of what is there.
-        _running = topmost()  # keeps this override alive until it returns
-        _enabled.pop(name, None)
-        _switch(None)
-        return topmost().call_boxed(keys, *args, **kwargs)
+        # `beneath` was another library's override, now gone, and torch shows only the topmost.
+        _keep_alive = torch.library.get_kernel(f"aten::{overload}", key)  # this one, as it runs
+        _switch.renew(name, overload, key)
+        return torch.library.get_kernel(f"aten::{overload}", key).call_boxed(keys, *args, **kwargs)
 
-    return override
+    library = torch.library.Library("aten", "IMPL")
+    with _ignoring(UserWarning, "(?s).*Overriding a previously registered kernel"):
+        library.impl(overload, override, key, with_keyset=True, allow_override=True)
+    return library
 
+
+@dataclasses.dataclass(frozen=True)
+class _InAten:
+    """What the switch must know of one of aten's ops."""
+
+    overloads: Sequence[str]
+    # aten's options, by position and by keyword -> ours.
+    options: Callable[[_Options, dict[str, Any]], _Options] = lambda options, keywords: options
+    # Whether aten reads a planned call as we do. If not, it gets the call.
+    agrees: Callable[[_Plan, _Tensors], bool] = lambda plan, tensors: True
+    # Whether the plan launches a kernel.
+    counts: Callable[[_Plan, _Tensors], bool] = lambda plan, tensors: True
+
+
+def _softmax_options(options: _Options, keywords: dict[str, Any]) -> _Options:
+    dim, half_to_float = options
+    return dim, torch.float32 if half_to_float else None
+
+
+def _softmax_agrees(plan: _Plan, tensors: _Tensors) -> bool:
+    """aten widens only float16, and only on CUDA."""
+    (x,) = tensors
+    widen_to = plan.options[1]
+    return widen_to is None or (x.is_cuda and x.dtype == torch.float16)
+
+
+def _softmax_backward_agrees(plan: _Plan, tensors: _Tensors) -> bool:
+    """Likewise, it narrows only float32 to float16."""
+    _, y = tensors
+    if plan.dtype == y.dtype:
+        return True
+    return y.is_cuda and y.dtype == torch.float32 and plan.dtype == torch.float16
+
+
+def _addmv_options(options: _Options, keywords: dict[str, Any]) -> _Options:
+    return keywords.get("beta", 1), keywords.get("alpha", 1)
+
+
+def _addmv_counts(plan: _Plan, tensors: _Tensors) -> bool:
+    """With nothing to multiply no kernel runs. The call stays ours, since aten gets it wrong."""
+    _, alpha = plan.options
+    _, mat, _ = tensors
+    return alpha != 0 and mat.numel() > 0
+
+
+def _unfold_backward_agrees(plan: _Plan, tensors: _Tensors) -> bool:
+    """aten's does not broadcast its gradient."""
+    (grad,) = tensors
+    sizes, axis, size, step = plan.options
+    length = sizes[axis] if sizes else 1
+    windows = (length - size) // step + 1
+    elements = math.prod(sizes) // length * windows * size
+    return grad.dim() == len(sizes) + 1 and grad.numel() == elements
+
+
+_IN_ATEN = {  # a row for an op that was deleted is never read
+    "softmax": _InAten(["_softmax", "_softmax.out"], _softmax_options, _softmax_agrees),
+    "log_softmax": _InAten(["_log_softmax", "_log_softmax.out"], _softmax_options, _softmax_agrees),
+    "softmax_backward": _InAten(
+        ["_softmax_backward_data", "_softmax_backward_data.out"], agrees=_softmax_backward_agrees
+    ),
+    "log_softmax_backward": _InAten(
+        ["_log_softmax_backward_data", "_log_softmax_backward_data.out"],
+        agrees=_softmax_backward_agrees,
+    ),
+    # torch.mv ends in addmv_.
+    "addmv": _InAten(["addmv", "addmv.out", "addmv_"], _addmv_options, counts=_addmv_counts),
+    "upsample_nearest1d": _InAten(["upsample_nearest1d", "upsample_nearest1d.out"]),
+    "upsample_nearest1d_backward": _InAten(
+        ["upsample_nearest1d_backward", "upsample_nearest1d_backward.grad_input"]
+    ),
+    # aten builds the out= forms of these two from them.
+    "slice_backward": _InAten(["slice_backward"]),
+    "unfold_backward": _InAten(["unfold_backward"], agrees=_unfold_backward_agrees),
+}
 
 # ---- The self-check ------------------------------------------------------------------------------
 
-import platform  # noqa: E402
-import timeit  # noqa: E402
+# Each op's arguments, from a matrix. A row for an op that was deleted is never read.
+_EXAMPLES: dict[str, Callable[[Tensor], tuple[Any, ...]]] = {
+    "softmax": lambda x: (x, 1, None),
+    "softmax_backward": lambda x: (x, x.softmax(1), 1, None),
+    "log_softmax": lambda x: (x, 1, None),
+    "log_softmax_backward": lambda x: (x, x.log_softmax(1), 1, None),
+    "addmv": lambda x: (x[:, 0], x, x[0], 1, 1),
+    "upsample_nearest1d": lambda x: (x[None], None, 1.5),
+    "upsample_nearest1d_backward": lambda x: (x[None], x.size(1), x[None, :, ::4].shape),
+    "slice_backward": lambda x: (x[:, ::2], x.shape, 1, 0, None, 2),
+    "unfold_backward": lambda x: (x.unfold(1, 16, 8).clone(), x.shape, 1, 16, 8),
+}
 
 
 def _self_check() -> bool:
     """Report on this machine's device: each op that this file has, in each dtype, against aten."""
-    gpu = cuda.is_available()
-    hardware = cuda.get_device_name() if gpu else platform.machine()
+    gpu = torch.cuda.is_available()
+    hardware = torch.cuda.get_device_name() if gpu else platform.machine()
     print(f"gemskit {__version__}, torch {torch.__version__}, {hardware}")
-    if not (gpu or "riscv" in hardware):  # of the CPUs, only SpacemiT's runs kernels
+    if not gpu and not _has_spacemits_triton():  # no other CPU runs kernels
         os.environ.setdefault("TRITON_INTERPRET", "1")
-    name, file = _choose(device := torch.device("cuda" if gpu else "cpu"))
-    if not file:
+    device = torch.device("cuda" if gpu else "cpu")
+    name, file = _choose(device)
+    if file is None:
         print("No kernel file serves this device, so aten does, and there is nothing to check.")
         return False
     triton = file.triton
     target = "interpreter" if _interpreted() else triton.runtime.driver.active.get_current_target()
     print(f"served by kernels_{name}.py, with Triton {triton.__version__}, target {target}")
-    x = torch.randn(4 if _interpreted() else 4096, 2000)  # too large for a cache, so worth timing
-    matrices = [x.to(dtype) for dtype in (*_NARROW, torch.float64) if dtype in file.DTYPES]
-    passed = True
+
+    rows = 4 if _interpreted() else 4096  # too many for a cache, so worth timing
+    dtypes = [dtype for dtype in (*_NARROW, torch.float64) if dtype in file.DTYPES]
+    long_row = torch.randn(1, 17000)
+    matrices = [torch.randn(rows, 2000).to(dtype) for dtype in dtypes] + [long_row]
+    all_passed = True
     for op in _OPS:
-        for x in *matrices, torch.randn(1, 17000):  # the last is a long row
+        for x in matrices:
             try:
-                verdict = _check_op(op, x.to(device))
+                passed, report = _check_op(op, x.to(device))
             except Exception as error:  # the other ops may still work
-                verdict = f"FAILED, raising {error!r}"
-            print(f"{op:28} {x.dtype!s:15} {verdict}")
-            passed &= "FAILED" not in verdict
-    print("passed" if passed else "FAILED")
-    return passed
+                passed, report = False, f"FAILED, raising {error!r}"
+            print(f"{op:28} {x.dtype!s:15} {report}")
+            all_passed = all_passed and passed
+    print("passed" if all_passed else "FAILED")
+    return all_passed
 
 
-def _check_op(name: str, x: Tensor) -> str:
-    """Compare a call with aten's in float64 on the CPU, and time both where kernels really run."""
+def _has_spacemits_triton() -> bool:
+    """As on its chip, or on an x86 host that drives one. This looks at Triton's folders, because
+    once Triton is imported it is too late to choose its interpreter."""
+    triton = importlib.util.find_spec("triton")
+    if triton is None or triton.origin is None:
+        return False
+    backends = os.path.join(os.path.dirname(triton.origin), "backends")
+    return any(os.path.isdir(os.path.join(backends, key)) for key in _SPACEMIT_KEYS)
+
+
+def _check_op(name: str, x: Tensor) -> tuple[bool, str]:
+    """Compare a call with aten's in float64 on the CPU, and time both where kernels really run.
+    Returns whether it passed, and a line of report."""
     op = _OPS[name]
-    args = op.example(x)
-    tensors = args[: op.tensors]
-    if not (plan := _plan(name, tensors, args[op.tensors :])):
-        return "not in the kernel file, so aten serves it"
-    expected = op.describe(*[a.cpu().double() if is_tensor(a) else a for a in args]).aten()
+    args = _EXAMPLES[name](x)
+    tensors, options = args[: op.tensors], args[op.tensors :]
+    plan = _plan(name, tensors, options)
+    if plan is None:
+        return True, "not in the kernel file, so aten serves it"
+    expected = _run_aten(name, [tensor.cpu().double() for tensor in tensors], options)
     error = (plan.run(tensors).cpu() - expected).abs().max() / expected.abs().max()
-    verdict = "ok" if error < 1e-5 + torch.finfo(x.dtype).eps else "FAILED: MISMATCH"
+    passed = bool(error < 1e-5 + torch.finfo(x.dtype).eps)
+    largest = max(tensors, key=Tensor.numel)
+    report = f"{list(largest.shape)!s:18} error {error:.0e}  "
+    report += "ok" if passed else "FAILED: MISMATCH"
     if not _interpreted():
-        verdict += (
-            f"  {_seconds(op.describe(*args).aten) / _seconds(lambda: plan.run(tensors)):.1f}x aten"
-        )
-    return f"{list(args[op.tensors // 2].shape)!s:18} error {error:.0e}  {verdict}"
+        speed_up = _seconds(op.describe(*args).aten) / _seconds(lambda: plan.run(tensors))
+        report += f"  {speed_up:.1f}x aten"
+    return passed, report
 
 
-def _seconds(function: Callable) -> float:
-    """The quickest of a few runs of calls. Reading a result waits for the device."""
-    return min(timeit.repeat(lambda: bool([function() for _ in range(10)][-1].any()), number=1))
+def _seconds(function: Callable[[], Tensor]) -> float:
+    """The quickest of a few runs of ten calls."""
+
+    def ten_calls() -> None:
+        results = [function() for _ in range(10)]
+        results[-1].any().item()  # which waits for the device
+
+    return min(timeit.repeat(ten_calls, number=1))
 
 
 if __name__ == "__main__":
-    sys.exit(not _self_check())
+    sys.exit(0 if _self_check() else 1)

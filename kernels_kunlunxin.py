@@ -26,6 +26,7 @@ kernels and compiler:
   and silently stores the wrong format.
 - No atomics, `while`, `exp2` or libdevice: they lose updates, run slowly or give wrong values.
 - A program takes a whole cluster of 64 cores, and a P800 has 12, so each is given much work.
+- The grid is among the compile options, so each new one may cost a compile. There are only a few.
 """
 
 import inspect
@@ -38,6 +39,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+VERSION = "0.3.0"  # gemskit.py takes no other than its own
 DTYPES = {torch.float16, torch.bfloat16, torch.float32}  # float64 would be computed as float32
 
 _Launcher = Callable[..., None]
@@ -51,7 +53,7 @@ _WORK = 16384  # elements for one program, at least, to pay for starting it
 _PROGRAMS = 12 * 16  # among which _share divides work: several to a cluster, to finish together
 
 
-def _kernel(function: Callable) -> Any:
+def _kernel(function: Callable[..., None]) -> Any:
     """triton.jit, except that the value of an _Int never causes another compile."""
     parameters = inspect.signature(function).parameters.values()
     integers = [parameter.name for parameter in parameters if parameter.annotation is _Int]
@@ -60,9 +62,12 @@ def _kernel(function: Callable) -> Any:
 
 def _bind(kernel: Any, programs: int, **named: float) -> _Launcher:
     """Bind all but a kernel's pointers. Inputs that are not contiguous are copied at launch."""
+    grid = 3  # or 12, 48, 192 ... A spare program finds its run empty, and touches no memory
+    while grid < programs:
+        grid *= 4
 
     def launch(out: Tensor, *inputs: Tensor) -> None:
-        kernel[(programs,)](out, *(tensor.contiguous() for tensor in inputs), **named)
+        kernel[(grid,)](out, *(tensor.contiguous() for tensor in inputs), **named)
 
     return launch
 

@@ -42,10 +42,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
-if _VERSION < (3, 6):
+_TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
+if _TRITON < (3, 6):
     raise RuntimeError(f"Triton {triton.__version__} is too old. Install 3.6 or later")
 
+VERSION = "0.3.0"  # gemskit.py takes no other than its own
 DTYPES = {
     torch.float16, torch.bfloat16, torch.float32, torch.float64,
     # These reach only the kernels that move values.
@@ -405,7 +406,7 @@ _PATIENCE = 64  # polls for each tile of a part: in all, several times as long a
 @triton.jit
 def _gemskit_softmax_split(
     y_ptr, board, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout,
-    parts: tl.tensor, tiles: tl.tensor, patience: tl.tensor,
+    parts: tl.tensor, tiles: tl.tensor, patience: tl.tensor, units: tl.tensor,
     LOG: tl.constexpr, EXACT: tl.constexpr, ODD: tl.constexpr, PEEL: tl.constexpr,
     PARTS: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -432,7 +433,7 @@ def _gemskit_softmax_split(
                 added = tl.sum(_exp_below(x, tops), 0, keep_dims=True)
             # Left to itself, the compiler might fuse this in one compile and not in another.
             totals = tl.fma(totals, _exp_below(old_tops, tops), added)
-        words = tl.where(is_top, *_merge(tops, totals, sizes[1], EXACT))
+        words = tl.where(is_top, *_merge(tops, totals, units, EXACT))
         bits, part = _exchange(board, bits, bundle, part, words, parts, patience, PARTS)
 
     words = bits.to(SUM, bitcast=True)  # layers past the last part hold zeros
@@ -442,7 +443,7 @@ def _gemskit_softmax_split(
         tile = mine * tiles + tiles - 1 - back
         at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
         x = _convert(_load(x_ptr, x_layout, at, mask, 0, _DROP), SUM)
-        top, total = _merge(tops, totals, sizes[1], EXACT)  # here, it overlaps a lone tile's load
+        top, total = _merge(tops, totals, units, EXACT)  # here, it overlaps a lone tile's load
         if PEEL:  # with the top and the total as scalars, as in the scan
             x_edges = tl.load(x_ptr + edges, on_edge).to(SUM)
             tl.store(y_ptr + edges, _y(x_edges, tl.max(top), tl.sum(total), y_ptr, LOG), on_edge)
@@ -514,13 +515,12 @@ def _along(
 
 
 @triton.jit
-def _merge(tops: tl.tensor, totals: tl.tensor, length: tl.tensor, EXACT: tl.constexpr):
-    """A row's top and total, from those of its pieces. No total exceeds the row's `length`, so an
-    EXACT sum can count in int64, in units of length / 2^62."""
+def _merge(tops: tl.tensor, totals: tl.tensor, units: tl.tensor, EXACT: tl.constexpr):
+    """A row's top and total, from those of its pieces. An EXACT sum counts in int64, with `units`
+    to 1. That is a power of two, or a total of 1 could come back as less, and give a p over 1."""
     top = _top(tops + totals * 0, EXACT)  # a NaN in the row shows only in its piece's total
     totals *= _exp_below(tops, top)
     if EXACT:
-        units = 2.0**62 / length
         return top, _row_sum((totals * units).to(tl.int64)).to(tl.float32) / units
     else:
         return top, _row_sum(totals)
@@ -642,6 +642,7 @@ def _plan_split(views: list[_View], device: torch.device, arguments: dict) -> Ca
     launch = _bind(
         kernel, programs, tile, **arguments, parts=parts, tiles=_one_known(tiles),
         patience=_PATIENCE * tiles, ODD=odd, PEEL=peel, PARTS=polled,
+        units=2.0**62 / _fit(length),  # no total exceeds the length
     )  # fmt: skip
     word = torch.int64 if 8 in (result.itemsize, inputs[0].itemsize) else torch.int32
     return lambda out, *xs: launch(out, out.new_full([programs * slots], -1, dtype=word), *xs)
@@ -1194,7 +1195,7 @@ def _lane_order(order: tuple) -> tuple[tuple, tuple]:
     """Triton spreads a warp's lanes over an array's dims from the last (3.6: from the first).
     Permuting the dims around an access is free, and makes lanes follow memory, with layers last."""
     dims = (*[group + 1 for group in order], 0)
-    if _VERSION > (3, 6):
+    if _TRITON > (3, 6):
         dims = dims[::-1]
     return _constant(dims), _constant(tuple(map(dims.index, range(len(dims)))))
 
@@ -1346,7 +1347,7 @@ def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
 # ---- Launching -----------------------------------------------------------------------------------
 
 _INT32_REACH = 2**31 - 2**24  # the rest of int32's range is for a tile's overhang
-_RAW_LAUNCH = _VERSION in [(3, 6), (3, 8), (3, 9)]  # a private interface, so only where it has run
+_RAW_LAUNCH = (3, 6) <= _TRITON <= (3, 9)  # a private interface, so only where it has run
 
 _KNOBS = triton.knobs.runtime
 _compiled: dict[tuple, Any] = {}
@@ -1403,6 +1404,7 @@ def _compile(kernel: Any, args: tuple, index: tl.dtype, tile: _Tile) -> Any:
     """Triton's own launch would compile anew whenever an integer became a multiple of 16, and
     would never hear of smaller factors. This tells it just what _aligned has noted."""
     constants, notes = {}, {}
+    float_type = "fp64" if args[0].itemsize == 8 else "fp32"
 
     def type_of(path: tuple, arg: Any) -> Any:
         if isinstance(arg, tuple):
@@ -1416,7 +1418,7 @@ def _compile(kernel: Any, args: tuple, index: tl.dtype, tile: _Tile) -> Any:
                 notes[path] = [["tt.divisibility", 16]]
             return triton.runtime.jit.mangle_type(arg)
         if isinstance(arg, float):  # it has the type of the sums, which follows the result's
-            return "fp64" if args[0].itemsize == 8 else "fp32"
+            return float_type
         if hasattr(arg, "factor"):
             notes[path] = [["tt.divisibility", arg.factor]]
         return f"i{index.int_bitwidth}"
@@ -1429,6 +1431,7 @@ def _compile(kernel: Any, args: tuple, index: tl.dtype, tile: _Tile) -> Any:
         "maxnreg": tile.registers,
         "enable_fp_fusion": True,
         "debug": _KNOBS.debug,
+        "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
         "sanitize_overflow": False,
     }
     with warnings.catch_warnings():  # on Python 3.13, Triton 3.6 warns of its own tl.sum
@@ -1442,9 +1445,11 @@ def _starter(compiled: Any, programs: int, device: int) -> Callable:
     Calling Triton's C launcher directly saves a third of a small call's time.
     """
     public = compiled[programs, 1, 1]  # this also loads the kernel, even after an interrupt
-    if not _RAW_LAUNCH or compiled.metadata.profile_scratch_size:  # which only `public` allocates
+    # A profiler's or a sanitizer's kernel needs scratch memory, which only `public` allocates.
+    instrumented = compiled.metadata.instrumentation_mode or compiled.metadata.profile_scratch_size
+    if instrumented or not _RAW_LAUNCH:
         return lambda args: public(*args)
-    run, stream, old = compiled.run, torch._C._cuda_getCurrentRawStream, _VERSION == (3, 6)
+    run, stream, old = compiled.run, torch._C._cuda_getCurrentRawStream, _TRITON == (3, 6)
     scratch, metadata = (None, None), (compiled.packed_metadata, None, None, None)
     fixed: tuple = compiled.function, False, False  # neither a cooperative nor a dependent launch
     fixed += (

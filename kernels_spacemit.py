@@ -23,6 +23,8 @@ The file keeps to these rules, which come from the vendor's compiler and tutoria
 - Values widen to float32 as they are loaded, since float16 division and max would stay float16.
   Lanes are reduced once, after the loop.
 - A compile takes many seconds, so sizes are never specialised and a kernel has two tile shapes.
+- No tensor is passed twice if it is written. Driven from an x86 host, the launcher copies each
+  argument apart and writes all of them back in order, so a stale input would replace the result.
 """
 
 import inspect
@@ -35,6 +37,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+VERSION = "0.3.0"  # gemskit.py takes no other than its own
 DTYPES = {torch.float16, torch.float32}  # bfloat16 aborts the compiler
 
 _Launcher = Callable[..., None]
@@ -60,7 +63,7 @@ def _tile_for(cols: int) -> _Tile:
     return _WIDE if cols > _WIDE.cols // 4 else _SQUARE
 
 
-def _kernel(function: Callable) -> Any:
+def _kernel(function: Callable[..., None]) -> Any:
     """triton.jit, except that the value of an _Int never causes another compile."""
     parameters = inspect.signature(function).parameters.values()
     integers = [parameter.name for parameter in parameters if parameter.annotation is _Int]
@@ -291,11 +294,18 @@ def _gemskit_addmv_by_columns(
 def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> _Launcher:
     """The tile is always square, since a band of y is a tile too, and needs 64 elements."""
     rows, cols = mat.shape
-    named = {"rows": rows, "cols": cols, "beta": beta, "alpha": alpha, "BIAS": beta != 0}
-    if mat.stride(0) != 1:
-        return _bind(_gemskit_addmv_by_rows, _SQUARE, **named)
-    launch = _bind(_gemskit_addmv_by_columns, _SQUARE, **named)
-    return lambda y, bias, mat, vec: launch(y, bias, mat.T, vec)
+    by_columns = mat.stride(0) == 1
+    products = _bind(
+        _gemskit_addmv_by_columns if by_columns else _gemskit_addmv_by_rows, _SQUARE,
+        rows=rows, cols=cols, beta=beta, alpha=alpha, BIAS=beta != 0,
+    )  # fmt: skip
+
+    def launch(y: Tensor, bias: Tensor, mat: Tensor, vec: Tensor) -> None:
+        if bias.data_ptr() == y.data_ptr():  # in place, as in torch.mv
+            bias = bias.clone()
+        products(y, bias, mat.T if by_columns else mat, vec)
+
+    return launch
 
 
 # ---- upsample_nearest1d --------------------------------------------------------------------------

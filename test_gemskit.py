@@ -248,6 +248,7 @@ KNOBS = {  # each makes a small input take a path that otherwise needs a huge on
     "_RESIDENT": 256,
     "_CACHED": 0,
 }
+NO_POLLING = {"_PATIENCE": 1} if INTERPRETED else {}  # there it is slow, and always in vain
 SPECIALS = [(), (), (-0.0,), (-inf,), (inf, nan), (inf, -inf)]
 rarely = st.sampled_from([False, False, False, True])
 nearly_always = st.sampled_from([1] * 119 + [0])  # a factor for what leaves a kernel no work if 0
@@ -694,6 +695,33 @@ def test_a_row_has_the_same_bits_wherever_it_stands(op, dtype):
         check_bits(long, 1, _multiprocessors=KNOBS["_multiprocessors"])
 
 
+@st.composite
+def certain_tokens(draw, floats):
+    """Rows with one entry that dwarfs the rest, or the rest and some near rivals."""
+    length = draw(lengths() if INTERPRETED else lengths() | st.integers(2**14, 2**20))
+    rest = draw(st.sampled_from([0.0, -inf, 42.0]))
+    x = torch.full((2, length), rest, dtype=draw(st.sampled_from(floats)))
+    x[:, draw(st.integers(0, length - 1))] = 60
+    return x, rest < 42
+
+
+def check_certain(file, x, certain):
+    with served_by(file, "softmax", "log_softmax", **NO_POLLING):
+        p, log_p = gemskit.softmax(x.to(DEVICE)), gemskit.log_softmax(x.to(DEVICE))
+    assert p.max() <= 1 and log_p.max() <= 0, f"{p.max()} and {log_p.max()} for {describe(x)}"
+    if certain:
+        assert (p.amax(1) == 1).all() and (log_p.amax(1) == 0).all(), describe(x)
+
+
+@each_file
+def test_no_probability_exceeds_1_and_a_certain_token_has_exactly_1(file):
+    """A GPU divides and takes exp approximately, so the interpreter alone shows little of this."""
+    for_all(certain_tokens(FLOATS[file][:3]), lambda example: check_certain(file, *example))
+    vocabularies = [16385] if INTERPRETED else [51865, *range(16385, 300000, 2269)]
+    for length in vocabularies:
+        check_certain(file, torch.eye(1, length) * 60, certain=True)
+
+
 def each_row(table, name):
     """By number, since a test's arguments reach the child process as text."""
     ids = [f"{name(row)} {number}" for number, row in enumerate(table)]
@@ -1118,21 +1146,23 @@ ERRORS = [  # op, arguments, the error, words in its message
     ("softmax_backward", [M, M, -3], IndexError, "dim"),
     ("addmv", [V, M, ones(4)], RuntimeError, r"mat and vec.*\[3, 3\].*\[4\]"),
     ("addmv", [V, V, V], RuntimeError, "mat"),
-    ("addmv", [ones(2), M, V], RuntimeError, r"expand.*\[3\].*\[2\]"),
-    ("addmv", [M, M, V], RuntimeError, r"expand.*\[3, 3\].*\[3\]"),
+    ("addmv", [ones(2), M, V], RuntimeError, r"input .*\[2\].*broadcast to \[3\]"),
+    ("addmv", [M, M, V], RuntimeError, r"input .*\[3, 3\].*broadcast to \[3\]"),
     ("addmv", [V, M.half(), V], RuntimeError, "mat.*float16"),
     ("addmv", [V, M, V.to("meta")], RuntimeError, "vec.*meta"),
     ("upsample_nearest1d", [M, 4], RuntimeError, r"input.*\[3, 3\]"),
-    ("upsample_nearest1d", [SIGNAL], RuntimeError, "output_size"),
+    ("upsample_nearest1d", [SIGNAL], RuntimeError, "without output_size, scales .*None"),
     ("upsample_nearest1d", [SIGNAL, 0], RuntimeError, "output_size"),
     ("upsample_nearest1d", [SIGNAL, -1], RuntimeError, "output_size.*-1"),
     ("upsample_nearest1d", [SIGNAL, [2, 2]], RuntimeError, "output_size"),
     ("upsample_nearest1d", [SIGNAL, 2**62], RuntimeError, "overflow"),
     ("upsample_nearest1d", [SIGNAL, 4, "2"], TypeError, "scales"),
-    *(("upsample_nearest1d", [SIGNAL, None, s], RuntimeError, "scales") for s in (nan, inf, -1)),
+    ("upsample_nearest1d", [SIGNAL, None, nan], RuntimeError, "scales must be .*finite: nan"),
+    ("upsample_nearest1d", [SIGNAL, None, inf], RuntimeError, "scales must be .*finite: inf"),
+    ("upsample_nearest1d", [SIGNAL, None, -1], RuntimeError, "scales must be positive.*-1"),
     ("upsample_nearest1d_backward", [SIGNAL, 5, [1, 1, 2]], RuntimeError, r"grad_output.*5"),
     ("upsample_nearest1d_backward", [SIGNAL, 4, [1, 2]], RuntimeError, "input_size"),
-    ("slice_backward", [V, [4], 0, 0, 2, 1], RuntimeError, r"expand.*\[2\].*\[3\]"),
+    ("slice_backward", [V, [4], 0, 0, 2, 1], RuntimeError, r"grad_output .*\[3\].* to \[2\]"),
     ("slice_backward", [V, [4], 0, 0, 3, 0], ValueError, "step"),
     ("slice_backward", [V, [4], 1, 0, 3, 1], IndexError, "dim"),
     ("slice_backward", [V, [], 0, 0, 3, 1], IndexError, "dim"),
@@ -1140,7 +1170,7 @@ ERRORS = [  # op, arguments, the error, words in its message
     ("slice_backward", [V, [2**63], 0, 0, 3, 1], RuntimeError, "input_sizes"),
     ("slice_backward", [V, 4, 0, 0, 3, 1], TypeError, "input_sizes"),
     ("slice_backward", [V, [4], 0, 0.5, 3, 1], TypeError, "start"),
-    ("unfold_backward", [ones(5, 2), [4], 0, 2, 1], RuntimeError, r"expand.*\[3, 2\].*\[5, 2\]"),
+    ("unfold_backward", [ones(5, 2), [4], 0, 2, 1], RuntimeError, r"grad_in .*\[5, 2\].*\[3, 2\]"),
     ("unfold_backward", [M, [5], 0, 3, 0], ValueError, "step"),
     ("unfold_backward", [M, [5], 0, 3, -1], ValueError, "step"),
     ("unfold_backward", [M, [5], 0, 2**62, 1], RuntimeError, "size"),

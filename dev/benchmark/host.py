@@ -75,6 +75,7 @@ def _switched(op: str, function: Callable[..., Tensor], inputs: Sequence[Tensor]
     def turn() -> float:
         with gemskit.use_gems(op) as served:
             seconds = measure.wall_seconds(function, inputs, CALLS)
+        measure.switch_off()
         if served[op] != CALLS:
             raise RuntimeError(f"the kernels served {served[op]} of {CALLS} calls of {op}")
         return seconds

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import gemskit
 from benchmark.peers import PEERS
 from benchmark.workloads import Workload
 
@@ -22,6 +23,13 @@ PEER_BOUND = 0.05  # a peer is only asked not to be plainly wrong
 SLOW_SECONDS = 0.003  # beside this, a launch costs too little to need a graph
 
 Row = dict[str, Any]  # one line of a mode's results. It has a "failure" if something went wrong
+
+
+def switch_off() -> None:
+    """Take the switch's overrides out, or aten's calls would be timed through them. `disable`
+    leaves them beside other threads, but none of the benchmark's is ever inside an op."""
+    gemskit.disable()
+    gemskit._switch.overrides.clear()
 
 
 def failure(cause: BaseException) -> str:

@@ -151,6 +151,7 @@ def warm_up(name: str) -> None:
     """Import, compile and load what the program needs."""
     with gemskit.use_gems():
         PROGRAMS[name]()()
+    measure.switch_off()
     measure.free_cache(2**32)
 
 
@@ -178,6 +179,7 @@ def compare(names: list[str]) -> Iterator[Row]:
 
 
 def _switch(on: bool) -> contextlib.AbstractContextManager[Any]:
+    measure.switch_off()
     return gemskit.use_gems() if on else contextlib.nullcontext()
 
 

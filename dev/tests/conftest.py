@@ -14,3 +14,4 @@ def paths():
         torch.use_deterministic_algorithms(False)
         yield taken
         gemskit.disable()
+        gemskit._switch.overrides.clear()  # pytest's own threads would keep them, but use no op

@@ -82,6 +82,14 @@ def shrunk(like: Tensor, offset: int = 0, nbytes: int = 0) -> Tensor:
     return tensor
 
 
+def copy_release(commit: str, file: str, folder: Path) -> None:
+    """Put one file of an earlier release into a folder."""
+    shown = subprocess.run(["git", "show", f"{commit}:{file}"], cwd=ROOT, capture_output=True)
+    if shown.returncode:
+        pytest.skip("needs the repository's history")
+    (folder / file).write_bytes(shown.stdout)
+
+
 def python(script: str, *args: object, cwd: Path = ROOT, **variables: str) -> str:
     """Run a script in a fresh process, which must succeed."""
     command = [sys.executable, "-c", script, *map(str, args)]

@@ -3,15 +3,19 @@
 python dev/tests/plans.py limits ARCH DTYPE... a seeded sample, with each kernel's largest tiles
 python dev/tests/plans.py ptx                  a few workloads, whose PTX the tests read
 python dev/tests/plans.py floats               the type of a float argument
+python dev/tests/plans.py freed                whether a call that compiles lets its tensors go
 python dev/tests/plans.py variants             how many kernels a changing size would compile
 """
 
 import argparse
+import contextlib
 import dataclasses
+import gc
 import json
 import math
 import random
 import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +26,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import offline  # first: it turns Triton's interpreter off, and finds gemskit
 
 # isort: split
+import torch
+import triton
+
 import gemskit
 from benchmark import draw, workloads
 from benchmark.workloads import Workload
@@ -97,6 +104,21 @@ def floats() -> dict[str, str]:
     return types
 
 
+def freed() -> dict[str, bool]:
+    """Without the garbage collector, after a compile that succeeds and one that fails."""
+    outcomes = {}
+    gc.disable()
+    for name, compile_ in ("compiled", triton.compile), ("failed", lambda *_, **__: 1 / 0):
+        x = torch.empty(3, 40)
+        storage = weakref.ref(x.untyped_storage())
+        with offline.compile_only("nvidia"), mock.patch.object(triton, "compile", compile_):
+            with contextlib.suppress(ZeroDivisionError):
+                gemskit.log_softmax(x)
+        del x
+        outcomes[name] = storage() is None
+    return outcomes
+
+
 def variants() -> dict[str, int]:
     """For every n up to 1,024, as a length and as a window, in small and in large calls."""
     kernels, counts = gemskit._load("nvidia"), {}
@@ -117,10 +139,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["limits", "ptx", "floats", "variants"])
+    parser.add_argument("what", choices=["limits", "ptx", "floats", "freed", "variants"])
     parser.add_argument("arch", nargs="?", type=int, help="a compute capability, such as 80")
     parser.add_argument("dtypes", nargs="*")
     args = parser.parse_args()
-    reports: Any = {"ptx": ptx, "floats": floats, "variants": variants}
+    reports: Any = {"ptx": ptx, "floats": floats, "freed": freed, "variants": variants}
     reports["limits"] = lambda: list(limits(args.arch, args.dtypes))
     print(json.dumps(reports[args.what]()))

@@ -85,12 +85,10 @@ def test_a_result_never_inherits_odd_strides(rows, paths):
 
 
 @pytest.mark.parametrize("name", ["beta", "alpha"])
-@pytest.mark.parametrize("number", [2**63, 2**63 + 5, 2**70, -(2**63) - 5, -(2**70)])
+@pytest.mark.parametrize("number", [2**63, 2**63 + 5, 2**64, 2**70, -(2**63) - 5, -(2**70)])
 def test_a_number_past_int64_is_refused_for_integer_tensors_alone(name, number):
     x = torch.ones(2, 2, dtype=torch.int64)
-    with pytest.raises((RuntimeError, OverflowError)) as atens:
-        torch.addmv(x[0], x, x[0], **{name: number})
-    with pytest.raises(atens.type):
+    with pytest.raises(RuntimeError, match=f"{name} would overflow torch.int64"):
         gemskit.addmv(x[0], x, x[0], **{name: number})
     for y in (x.double(), x.cdouble()):
         expected = torch.addmv(y[0], y, y[0], **{name: float(number)})

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import PTXASError
 
 import gemskit
-from examples import Module, python
+from examples import Module, copy_release, python
 from test_gemskit import DEVICE, gpu
 
 NVIDIA, KUNLUNXIN = GPUTarget("cuda", 90, 32), GPUTarget("xpu", 3, 1)
@@ -111,6 +111,19 @@ def test_spacemits_driver_is_activated(machine):
     assert drivers.active.get_current_target() == SPACEMIT
 
 
+def test_the_self_check_leaves_the_interpreter_off_on_a_host_that_drives_spacemit(tmp_path):
+    (tmp_path / "triton" / "backends" / "spine_triton").mkdir(parents=True)
+    (tmp_path / "triton" / "__init__.py").touch()
+    script = """
+import os, sys, gemskit
+sys.path.insert(0, sys.argv[1])
+os.environ.pop("TRITON_INTERPRET", None)
+gemskit._choose = lambda device: print("interpreter:", gemskit._interpreted()) or ("aten", None)
+gemskit._self_check()
+"""
+    assert "interpreter: False" in python(script, tmp_path, CUDA_VISIBLE_DEVICES="")
+
+
 def test_the_choice_is_made_once_per_device(machine):
     drivers = machine(NVIDIA, "nvidia", trial=(trial := mock.Mock()))
     assert [gemskit.backend("cuda:0") for _ in range(3)] == ["nvidia"] * 3
@@ -127,9 +140,16 @@ def old_triton(monkeypatch, folder):
     monkeypatch.setattr(gemskit, "_load", gemskit._load.__wrapped__)
 
 
+def old_kernel_file(monkeypatch, folder):
+    no_kernel_file(monkeypatch, folder)
+    copy_release("f3dd4e6", "kernels_nvidia.py", folder)
+    monkeypatch.setitem(sys.modules, "gemskit.kernels_nvidia", None)  # so that ours comes back
+
+
 FAILURES = {  # the remedy that the warning names, and how to cause it
     "pip install triton": lambda patch, _: patch.setitem(sys.modules, "triton", None),
     "kernels_nvidia.py is missing. Copy it": no_kernel_file,
+    "kernels_nvidia.py is of another version. Copy": old_kernel_file,
     "Install 3.6": old_triton,
     "Kunlunxin's Triton": lambda patch, _: patch.setitem(sys.modules, "torch_xmlir", mock.Mock()),
 }
@@ -164,6 +184,7 @@ def no_cache(x):
 
 NEW_NUMPY = TypeError("only 0-dimensional arrays can be converted to Python scalars")
 NO_COMPILER = RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
+OLD_DRIVER = RuntimeError("Triton Error [CUDA]: device kernel image is invalid")
 OLD_CARD = PTXASError("Feature '.evict_last' requires .target sm_70 or higher")
 
 
@@ -171,6 +192,7 @@ OLD_CARD = PTXASError("Feature '.evict_last' requires .target sm_70 or higher")
     "device, target, key, trial, remedy",
     [
         ("cuda", GPUTarget("cuda", 61, 32), "nvidia", fail(OLD_CARD), "GPU of sm_70 or later"),
+        ("cuda", NVIDIA, "nvidia", fail(OLD_DRIVER), "Update the driver, or set TRITON_PTXAS"),
         ("cuda", NVIDIA, "nvidia", fail(NO_COMPILER), "Install gcc"),
         ("cuda", NVIDIA, "nvidia", run("my-cc"), "Install gcc.*set CC"),
         ("cuda", NVIDIA, "nvidia", no_cache, "Set TRITON_CACHE_DIR"),
@@ -314,4 +336,4 @@ def test_the_switch_refuses_a_forced_file_that_can_serve_no_device(machine, monk
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
         gemskit.enable()
-    assert not gemskit._wanted
+    assert not gemskit._switch.on

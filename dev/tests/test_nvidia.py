@@ -18,7 +18,7 @@ import triton
 from torch.testing import assert_close
 
 import gemskit
-from examples import CALLS, ROOT, each_op, matrix
+from examples import CALLS, ROOT, each_op, matrix, python
 from test_gemskit import DEVICE, FLOATS, gpu, served_by
 
 KERNELS = set(re.findall(r"def (_gemskit_(?!trial)\w+)", (ROOT / "kernels_nvidia.py").read_text()))
@@ -171,6 +171,26 @@ def test_long_rows_are_planned_for_the_tensors_own_gpu():
     assert bind.call_args.kwargs["parts"] == 20
 
 
+def test_a_call_that_compiles_keeps_no_tensor_alive():
+    assert plans("freed") == {"compiled": True, "failed": True}
+
+
+FIRST_CALLS = """
+import gc, torch, gemskit
+gc.disable()
+for length in 1000, 50257:  # the process's first call, and a later one that compiles
+    x = torch.randn(64, length, device="cuda", requires_grad=True)
+    gemskit.log_softmax(x)
+    del x
+    assert torch.cuda.memory_allocated() == 0, torch.cuda.memory_allocated()
+"""
+
+
+@gpu
+def test_the_first_calls_free_their_memory_at_once(tmp_path):
+    python(FIRST_CALLS, TRITON_CACHE_DIR=str(tmp_path))
+
+
 def test_a_float_argument_has_the_type_of_the_sums():
     assert plans("floats") == {"float16": "f32", "float32": "f32", "float64": "f64"}
 
@@ -255,6 +275,22 @@ def test_debug_mode_reaches_the_kernels(monkeypatch):
         ours, theirs = CALLS["slice_backward"]
         assert_close(ours(x := matrix()), theirs(x))
     assert [kernel.metadata.debug for kernel in compiled.values()] == [True]
+
+
+@gpu
+def test_a_sanitizer_reaches_the_kernels(monkeypatch):
+    monkeypatch.setattr(triton.knobs.compilation, "instrumentation_mode", "consan")
+    with served_by("nvidia", "slice_backward", _compiled=(compiled := {})):
+        ours, theirs = CALLS["slice_backward"]
+        assert_close(ours(x := matrix()), theirs(x))
+    assert [kernel.metadata.instrumentation_mode for kernel in compiled.values()] == ["consan"]
+
+
+@gpu
+def test_the_quick_launch_works_on_every_triton_that_it_lists():
+    kernels = gemskit._load("nvidia")
+    kernels.trial(torch.zeros(64, device=DEVICE))
+    assert kernels._RAW_LAUNCH == ((3, 6) <= kernels._TRITON <= (3, 9))
 
 
 @gpu

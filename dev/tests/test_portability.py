@@ -18,8 +18,9 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+import gemskit
 from examples import ROOT
-from test_gemskit import DEVICE, INTERPRETED, OPS, PATHS, cases, check, for_all, unfold
+from test_gemskit import DEVICE, INTERPRETED, OPS, PATHS, cases, check, for_all, served_by, unfold
 
 VENDORS = ["kunlunxin", "spacemit"]
 modern = pytest.mark.skipif(triton.__version__.startswith("3.0"), reason="needs Triton 3.6")
@@ -173,21 +174,67 @@ def test_each_rule_catches_a_kernel_that_breaks_it(vendor, rule):
     assert rule in broken(vendor, launches[rule])
 
 
+# ---- The vendors' launchers ----------------------------------------------------------------------
+
+
+def test_kunlunxin_meets_few_grids():
+    """Each may be a compile there."""
+    kernels, grids = gemskit._load("kunlunxin"), set()
+
+    def subscript(kernel, grid):
+        grids.add(grid)
+        return lambda *args, **kwargs: None
+
+    with mock.patch.object(type(kernels._gemskit_softmax), "__getitem__", subscript):
+        for rows in range(1, 4097):
+            x = torch.empty(rows, 4096, device="meta")
+            kernels.softmax(x, 1, x.dtype)(x, x)
+            kernels.addmv(x[:, 0], x, x[0], 1.0, 1.0)(x[:, 0], x[:, 0], x, x[0])
+    assert 0 < len(grids) <= 4
+
+
+@pytest.mark.skipif(not INTERPRETED or DEVICE != "cpu", reason="needs the interpreter")
+@modern
+def test_spacemit_in_place_through_a_launcher_that_copies_each_argument():
+    run = interpreter.GridExecutor.__call__
+
+    def remote(executor, *tensors, **named):
+        copies = [tensor.clone() for tensor in tensors]
+        run(executor, *copies, **named)
+        for tensor, copy in zip(tensors, copies, strict=True):
+            tensor.copy_(copy)
+
+    x = torch.randn(5, 8)
+    with served_by("spacemit", "addmv"):
+        with mock.patch.object(interpreter.GridExecutor, "__call__", remote):
+            for mat in x, x.T.contiguous().T:
+                bias = torch.ones(5)
+                gemskit.addmv(bias, mat, x[0], out=bias)
+                torch.testing.assert_close(bias, 1 + x @ x[0])
+
+
 # ---- An interpreter that misbehaves --------------------------------------------------------------
 
 Builder = interpreter.InterpreterBuilder
 
 
 def garbage_in_masked_lanes():
-    load = Builder.create_masked_load
+    load, store = Builder.create_masked_load, Builder.create_masked_store
+    skipping = []  # the program that has met a load whose first lane is off
+
+    def faulty_store(builder, pointers, values, mask, *args, **kwargs):
+        assert not (builder.grid_idx in skipping and mask.data.any()), "this would be skipped"
+        skipping.clear()
+        return store(builder, pointers, values, mask, *args, **kwargs)
 
     def faulty(builder, pointers, mask, *args, **kwargs):
-        assert mask.data.flat[0], "what follows a load whose first lane is off would be skipped"
+        if not mask.data.flat[0]:
+            skipping.append(builder.grid_idx)
         values = load(builder, pointers, mask, *args, **kwargs)
         values.data[~mask.data.astype(bool)] = numpy.nan if values.data.dtype.kind == "f" else 32704
         return values
 
-    return mock.patch.object(Builder, "create_masked_load", faulty)
+    return mock.patch.multiple(Builder, create_masked_load=faulty, create_masked_store=faulty_store)
 
 
 def sums_stop_at_8192_lanes():

@@ -4,7 +4,6 @@ import ast
 import gc
 import importlib.util
 import sys
-import types
 
 import pytest
 import torch
@@ -38,7 +37,9 @@ def test_the_list_is_complete_and_they_stand_in_one_place():
             case _:
                 continue
         lines |= {name: node.lineno for name in names if name[0] == "_" and name[-2:] != "__"}
-    del lines["_C"], lines["_fused_softmax"]  # the module that holds them, and an op of ours
+    del lines["_C"], lines["_current_frames"]  # the module that holds them, and one of Python's
+    del lines["_softmax_backward_data"], lines["_log_softmax_backward_data"]  # aten's ops
+    del lines["_fused_softmax"]  # and one of ours
     assert lines.keys() == PRIVATE.keys()
     assert max(lines.values()) - min(lines.values()) < 20
 
@@ -52,12 +53,14 @@ def copy(request, monkeypatch, paths):
     with monkeypatch.context() as hidden:
         hidden.delattr(*request.param, raising=False)
         spec.loader.exec_module(module)
-    if request.param[0] is module.forward_ad:  # it is read at each call, and by torch too
-        module.forward_ad = types.SimpleNamespace(unpack_dual=module.forward_ad.unpack_dual)
+        if request.param[1] == "_current_level":  # it is read at each call, and by torch too
+            answer = module._in_forward_ad()
+            module._in_forward_ad = lambda: answer
     module._choose = examples.gemskit._choose
     monkeypatch.setattr(examples, "gemskit", module)
     yield module
     module.disable()
+    module._switch.overrides.clear()
     gc.collect()
 
 

@@ -1,5 +1,6 @@
 """enable, disable and use_gems: torch's own calls reach the kernels, and nothing else changes."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import pickle
@@ -236,7 +237,7 @@ def test_nesting_and_exceptions():
 @pytest.mark.filterwarnings("error")
 def test_switching_warns_of_nothing():
     with gemskit.use_gems():
-        assert gemskit._enabled.keys() == gemskit._OPS.keys()
+        assert gemskit._switch.on == gemskit._IN_ATEN.keys()
 
 
 DECLINED = [
@@ -372,7 +373,7 @@ def test_a_direct_call_that_goes_to_aten_does_not_recurse():
 def test_an_unknown_name_lists_the_names(keyword):
     with pytest.raises(ValueError, match=r"sofmax.*softmax, softmax_backward.*addmv"):
         gemskit.enable(**{keyword: ["addmv", "sofmax"]})
-    assert not gemskit._enabled
+    assert not gemskit._switch.on
 
 
 def test_an_old_torch_is_told_so(monkeypatch):
@@ -387,6 +388,76 @@ def test_a_kernels_failure_is_not_hidden():
     with mock.patch.object(gemskit._load("nvidia"), "softmax", return_value=broken):
         with gemskit.use_gems(), pytest.raises(RuntimeError, match="broken"):
             matrix().softmax(0)
+
+
+# ---- Flipped often, and beside threads -----------------------------------------------------------
+
+BESIDE_THREADS = """
+import _thread, sys, threading, time, torch, gemskit
+device, seconds = sys.argv[1], float(sys.argv[2])
+x, stop, calls = torch.randn(8, 16, device=device), threading.Event(), []
+expected = x.softmax(1), x @ x[0]
+
+def work():
+    while not stop.is_set():
+        torch.testing.assert_close((x.softmax(1), x @ x[0]), expected)
+        calls.append(1)
+    finished.release()
+
+finished = threading.Semaphore(0)
+_thread.start_new_thread(work, ())  # as Qt starts one: `threading` does not know of it
+_thread.start_new_thread(work, ())
+sys.setswitchinterval(1e-5)
+flips, deadline = 0, time.monotonic() + seconds
+while time.monotonic() < deadline or len(calls) < 20:
+    with gemskit.use_gems():
+        time.sleep(0)
+    gemskit.enable()
+    gemskit.disable()
+    flips += 1
+stop.set()
+assert finished.acquire(timeout=60) and finished.acquire(timeout=60), "a thread has died"
+print(flips, "flips beside", len(calls), "calls")
+"""
+
+
+def test_threads_inside_atens_ops_survive_blocks_and_disable(request):
+    seconds = 60 if request.config.getoption("hypothesis_profile") == "fuzz" else 4
+    print(python(BESIDE_THREADS, DEVICE, seconds))
+
+
+MANY_BLOCKS = """
+import resource, sys, torch, gemskit
+
+def peak_after(blocks):
+    for _ in range(blocks):
+        with gemskit.use_gems():
+            pass
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+before = peak_after(100)
+assert peak_after(100_000) - before < 1024  # KB
+key = f"aten/_softmax/{sys.argv[1].upper()}"
+assert key in torch.library._impls
+gemskit.disable()
+assert key not in torch.library._impls
+"""
+
+
+def test_blocks_cost_no_memory_and_a_lone_threads_disable_removes_the_overrides():
+    python(MANY_BLOCKS, DEVICE)
+
+
+def test_the_programs_once_only_warning_is_shown_once_and_its_filters_stay():
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        filters = list(warnings.filters)
+        for _ in range(50):
+            with gemskit.use_gems():
+                warnings.warn("once", stacklevel=1)
+            gemskit._switch.overrides.clear()  # so that each block registers them again
+        assert warnings.filters == filters
+    assert [str(warning.message) for warning in shown] == ["once"]
 
 
 # ---- Beside compiled code ------------------------------------------------------------------------
@@ -416,7 +487,7 @@ def test_the_switch_flips_inside_a_compiled_function(function, paths):
     compiled = torch.compile(function, backend="eager")
     for x in (matrix(), matrix()):
         assert_close(compiled(x), ((x + 1).softmax(0).softmax(1) + 1, True))
-        assert paths and not gemskit._enabled
+        assert paths and not gemskit._switch.on
         paths.clear()
 
 
@@ -499,11 +570,52 @@ def test_a_decorated_generator_has_the_switch_only_while_it_runs():
     @gemskit.use_gems("softmax")
     def steps():
         while True:
-            yield list(gemskit._enabled)
+            yield list(gemskit._switch.on)
 
     generator = steps()
     for _ in range(2):
-        assert next(generator) == ["softmax"] and not gemskit._enabled
+        assert next(generator) == ["softmax"] and not gemskit._switch.on
+
+
+def test_a_decorated_generator_hears_what_is_sent_and_thrown_with_the_switch_on(paths):
+    @gemskit.use_gems("softmax")
+    def steps():
+        try:
+            yield (yield)
+        except KeyError:
+            return matrix().softmax(0).shape
+
+    next(generator := steps())
+    assert generator.send(7) == 7
+    with pytest.raises(StopIteration) as stop:
+        generator.throw(KeyError())
+    assert stop.value.value == (5, 8) and len(paths) == 1
+
+
+def test_decorated_async_functions_have_the_switch_while_they_run(paths):
+    @gemskit.use_gems("softmax")
+    async def coroutine():
+        await asyncio.sleep(0)
+        return matrix().softmax(0)
+
+    @gemskit.use_gems("softmax")
+    async def stream():
+        try:
+            while True:
+                await asyncio.sleep(0)
+                yield matrix().softmax(0)
+        finally:
+            matrix().softmax(0)
+
+    async def main():
+        await asyncio.gather(coroutine(), coroutine())
+        assert len(paths) == 2
+        (await anext(steps := stream())).softmax(0)  # the second is ours, and not served
+        assert len(paths) == 3
+        await steps.aclose()
+
+    asyncio.run(main())
+    assert len(paths) == 4 and not gemskit._switch.on
 
 
 def test_a_decorated_function_may_call_itself(paths):
@@ -512,7 +624,7 @@ def test_a_decorated_function_may_call_itself(paths):
         return (nested(x, depth - 1) if depth else x).softmax(0)
 
     nested(matrix(), 2)
-    assert len(paths) == 3 and not gemskit._enabled
+    assert len(paths) == 3 and not gemskit._switch.on
 
 
 @pytest.mark.parametrize("pickler", ["pickle", "cloudpickle"])

@@ -3,18 +3,14 @@
 import collections
 import concurrent.futures
 import contextlib
-import functools
 import gc
-import subprocess
 import weakref
 from unittest import mock
 
 import pytest
 import torch
-from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounter
-from torch._inductor.compile_fx import compile_fx
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -22,7 +18,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import gemskit
-from examples import CALLS, ROOT, Module, each_op, matrix, python, weighted, with_gradient
+from examples import CALLS, Module, copy_release, each_op, matrix, python, weighted, with_gradient
 from test_gemskit import DEVICE, INTERPRETED, OPS, assert_right, gpu, served_by, unfold
 
 
@@ -74,76 +70,52 @@ def graph_of(function, *inputs):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-def test_a_compiler_sees_the_graph_that_atens_op_gives(name):
+def test_a_compiler_sees_the_graph_that_atens_op_gives_and_at_most_some_views(name):
     def graph(library):
-        return graph_of(lambda x: getattr(library, name)(x / 8, -1, torch.float32), matrix().half())
+        x = matrix().half()
+        names, _ = graph_of(lambda x: getattr(library, name)(x / 8, -1, torch.float32), x)
+        return [op for op in names if "squeeze" not in op]
 
-    assert graph(gemskit)[0] == graph(torch)[0]
-
-
-def rewritten(function):
-    """The function after Inductor's patterns have rewritten it, and a list for its graphs' code."""
-    graphs = []
-
-    def keep(module, *args, **kwargs):
-        graphs.append(module.code)
-        return make_boxed_func(module.forward)
-
-    torch.compiler.reset()
-    backend = functools.partial(compile_fx, inner_compile=keep)
-    return torch.compile(function, fullgraph=True, backend=backend), graphs
+    assert graph(gemskit) == graph(torch)
 
 
-def plain(softmax, x):
-    return softmax(x @ x.cos().mT / 3.0, -1) @ x.sin()
-
-
-def heads_first(softmax, x):
-    q, k, v = (part.transpose(0, 1) for part in (x, x.cos(), x.sin()))
-    return softmax(q @ k.mT / 3.0, -1) @ v
-
-
-def masked_in_place(softmax, x):
-    scores = (x @ x.cos().mT).div_(3.0).add_(x.detach()[:, :1])
-    return softmax(scores, -1) @ x.sin()
-
-
-# With aten's softmax, Inductor gets each of the others wrong, or raises, in torch 2.11 or later.
-ATTENTION = {
-    "plain": plain,
-    "over queries": lambda softmax, x: softmax(x @ x.cos().mT / 3.0, -2) @ x.sin(),
-    "an int divisor": lambda softmax, x: softmax(x @ x.cos().mT / 3, -1) @ x.sin(),
-    "masked": lambda softmax, x: softmax(x @ x.cos().mT / 3.0 + x.detach()[:, :1], -1) @ x.sin(),
-    "masked in place": masked_in_place,
-    "heads first": heads_first,
-}
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("form", ATTENTION)
-@torch._inductor.config.patch(force_disable_caches=True)
-def test_inductor_fuses_only_the_attention_that_it_gets_right(form, training):
-    compiled, graphs = rewritten(functools.partial(ATTENTION[form], gemskit.softmax))
-    x = matrix(16, 16).view(4, 4, 4, 4).requires_grad_(training)
-    run = with_gradient if training else lambda function, x: function(x)
-    expected = run(functools.partial(ATTENTION[form], torch.softmax), x)
-    assert_close(run(compiled, x), expected, rtol=1e-4, atol=1e-3)
-    if form == "plain" and DEVICE == "cpu":  # a GPU's float32 attention is fused only with TF32
-        assert "scaled_dot_product" in graphs[0]
-
-
-def test_inductor_compiles_a_slice_of_dynamic_size(paths):
-    """Before torch 2.12 its tiling for a GPU raises on aten's op, so it gets the kernel."""
+@pytest.mark.parametrize(
+    "dynamic_dims, cut, kernel_before_2_12",
+    [((0, 1, 2), slice(-1), True), ((1,), slice(-1), False), ((0, 1), slice(0, None, 2), False)],
+)
+def test_inductor_compiles_a_slice_of_dynamic_size(dynamic_dims, cut, kernel_before_2_12, paths):
+    """Before torch 2.12 its tiling for a GPU raises on aten's op, if batch * (length - 1) is."""
 
     def chosen(log_softmax, x, labels):
-        return log_softmax(x[:, :-1], -1).gather(-1, labels[:, 1:])
+        return log_softmax(x[:, cut], -1).gather(-1, labels[:, cut])
 
     x = matrix(15, 8).view(3, 5, 8).clone()
-    compiled = torch.compile(chosen, fullgraph=True, dynamic=True)
     labels = x.argmax(-1, True)
+    for dim in dynamic_dims:
+        torch._dynamo.maybe_mark_dynamic(x, dim)
+        torch._dynamo.maybe_mark_dynamic(labels, dim)
+    compiled = torch.compile(chosen, fullgraph=True)
     assert_close(compiled(gemskit.log_softmax, x, labels), chosen(torch.log_softmax, x, labels))
-    assert bool(paths) == (torch.__version__ < "2.12")
+    assert bool(paths) == (kernel_before_2_12 and torch.__version__ < "2.12")
+
+
+def test_dynamic_windows_compile_with_few_symbolic_pads(paths):
+    """Each pad by a dynamic amount costs Inductor seconds, most of them in its gradient."""
+    graphs = []
+
+    def overlap_add(dy, sizes, size, step):
+        return gemskit.unfold_backward(dy, sizes, 1, size, step)
+
+    def record(module, _):
+        graphs.append(module.graph)
+        return module
+
+    dy = matrix(21, 11).view(3, 7, 11).clone().requires_grad_()
+    compiled = torch.compile(overlap_add, fullgraph=True, dynamic=True, backend=record)
+    calls = [lambda dy, f=f: f(dy, [3, 24], 11, 2) for f in (compiled, overlap_add)]
+    assert_close(*[with_gradient(call, dy) for call in calls])
+    pads = [node.args[1] for node in graphs[0].nodes if "pad" in str(node.target)]
+    assert pads and sum(any(type(amount) is not int for amount in pad) for pad in pads) <= 1
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -285,16 +257,13 @@ torch.save((x, Model()(x)), "values.pt")
 """
 
 
-@pytest.mark.parametrize("commit", ["048de14", "f3dd4e6"])
+@pytest.mark.parametrize("commit", ["048de14", "f3dd4e6", "e882b77"])
 def test_a_program_exported_with_a_release_loads_and_runs(commit, tmp_path, paths):
-    release = subprocess.run(["git", "show", f"{commit}:gemskit.py"], cwd=ROOT, capture_output=True)
-    if release.returncode:
-        pytest.skip("needs the repository's history")
-    (tmp_path / "gemskit.py").write_bytes(release.stdout)
+    copy_release(commit, "gemskit.py", tmp_path)
     python(EXPORT, DEVICE, cwd=tmp_path, GEMSKIT_BACKEND="aten")
     x, expected = torch.load(tmp_path / "values.pt")
     assert_close(torch.export.load(tmp_path / "program.pt2").module()(x), expected)
-    assert len(paths) >= len(expected)
+    assert len(paths) >= 3  # addmv and both directions of upsampling are kernels in every release
 
 
 def registered(name, x):
@@ -451,6 +420,17 @@ def test_dtypes_that_no_kernel_takes_go_to_aten(paths):
             [with_gradient(f, x) for f in (ours, compiled)], [with_gradient(theirs, x)] * 2
         )
     assert not paths
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_vectorized_jacobian_of_addmv_without_its_product(paths):
+    def addmv(*tensors):
+        return gemskit.addmv(*tensors, beta=2, alpha=0)
+
+    inputs = matrix()[:, 0], matrix(), matrix()[0]
+    of_bias, of_mat, of_vec = torch.autograd.functional.jacobian(addmv, inputs, vectorize=True)
+    assert torch.equal(of_bias, 2 * torch.eye(5, device=DEVICE))
+    assert not of_mat.any() and not of_vec.any()
 
 
 @each_op

@@ -99,7 +99,9 @@ def test_a_trimmed_gemskit(tmp_path, monkeypatch, capsys, paths, trimming):
                 theirs(x)
         assert list(served) == ops
     if SELF_CHECK not in deleted:
-        monkeypatch.setattr(trimmed, "_check_op", lambda op, x: "ok")  # as other tests show it is
+        monkeypatch.setattr(
+            trimmed, "_check_op", lambda op, x: (True, "ok")
+        )  # as other tests show it is
         assert trimmed._self_check()
         assert set(re.findall(r"(?m)^(\w+) .* ok$", capsys.readouterr().out)) == set(ops)
 
@@ -117,7 +119,7 @@ def test_a_trimmed_kernel_file(tmp_path, file, trimming):
     with mock.patch.object(test_gemskit, "kernel_file", lambda file: kernels):
         for op in OPS:
             with served_by(file):
-                verdict = gemskit._check_op(op, matrix(2, 40))
+                _, verdict = gemskit._check_op(op, matrix(2, 40))
             assert verdict.endswith("ok" if op in ops else "aten serves it")
             try:
                 test_gemskit.test_known_answer(file, [known[0] for known in KNOWN].index(op))
