@@ -29,13 +29,14 @@ the contiguous `out`, or None to leave the call to aten.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import triton
@@ -53,6 +54,12 @@ DTYPES = {
     torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
 }  # fmt: skip
 
+_Launcher = Callable[..., object]
+_Ints = tuple[int, ...]
+_Value = TypeVar("_Value")
+_WARP = 32  # threads, which are also called its lanes
+_VECTOR = 16  # bytes in a thread's widest load or store
+
 # ---- Boxes: how a kernel finds its elements ------------------------------------------------------
 #
 # A box has a power of two for its side in each group. A kernel that sums may load several layers of
@@ -66,20 +73,22 @@ DTYPES = {
 # SIDES, LAYERS, the number of warps and any cap on registers make a tile. INDEX is int32, unless
 # offsets need int64.
 
-_ZERO, _ONE = tl.constexpr(0), tl.constexpr(1)
-_KEEP, _DROP = tl.constexpr("evict_last"), tl.constexpr("evict_first")
+_ZERO = tl.constexpr(0)
+_ONE = tl.constexpr(1)
+_KEEP = tl.constexpr("evict_last")  # asks the cache to keep what will be read again
+_DROP = tl.constexpr("evict_first")
 
 
 class _Layout(NamedTuple):
     """Where a tensor's elements lie. The section on views has an example."""
 
-    strides: tuple  # for each group its dims' (stride, size, stride ... stride), from the last
-    to_lanes: tuple  # a permutation of an array's dims that makes a warp's lanes follow memory,
-    from_lanes: tuple  # and its inverse
+    strides: tuple[_Ints, ...]  # for each group its dims' (stride, size ... stride), from the last
+    to_lanes: _Ints  # a permutation of an array's dims that makes a warp's lanes follow memory,
+    from_lanes: _Ints  # and its inverse
 
 
 @triton.constexpr_function
-def _dims_besides(dim: int, rank: int) -> tuple:
+def _dims_besides(dim: int, rank: int) -> tuple[int, ...]:
     return *range(dim), *range(dim + 1, rank)
 
 
@@ -104,13 +113,16 @@ def _divmod(index: tl.tensor, size: tl.tensor):
 @triton.jit
 def _box(number: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
     """A box's indices in each group, and the mask of those inside. Boxes count in memory order."""
-    at, mask = (), True  # type: tuple, Any
+    at = ()  # type: Any
+    mask = True
     for group in tl.static_range(len(sizes) - 1, -1, -1):
-        block = number
-        if group:  # the first group takes all that is left
+        if group > 0:
             number, block = _divmod(number, tl.cdiv(sizes[group], SIDES[group]))
+        else:  # the first group takes all that is left
+            block = number
         index = block * SIDES[group] + _range(SIDES[group], group + 1, len(sizes) + 1)
-        at, mask = (index,) + at, mask & (index < sizes[group])  # noqa: RUF005
+        at = (index,) + at  # noqa: RUF005
+        mask = mask & (index < sizes[group])
     return at, mask
 
 
@@ -118,7 +130,8 @@ def _box(number: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
 def _pointers(ptr, layout: _Layout, at: tl.tuple):
     """To the elements `at` one index for each of a view's first groups."""
     for group in tl.static_range(len(at)):
-        strides, index = layout.strides[group], at[group]
+        strides = layout.strides[group]
+        index = at[group]
         for place in tl.static_range(0, len(strides) - 1, 2):  # a stride, then its size
             ptr += index % strides[place + 1] * strides[place]
             index //= strides[place + 1]
@@ -143,14 +156,16 @@ def _convert(values: tl.tensor, TO: tl.constexpr):
 def _load(ptr, layout: _Layout, at: tl.tuple, mask: tl.tensor, OTHER=0, CACHE=None):
     """A masked load, with a warp's lanes in memory order."""
     # OTHER and CACHE have no annotation, which beside a default Triton mishandles before 3.9.
-    pointers, mask = _pointers(ptr, layout, at), mask.permute(layout.to_lanes)
+    pointers = _pointers(ptr, layout, at)
+    mask = mask.permute(layout.to_lanes)
     values = tl.load(pointers.permute(layout.to_lanes), mask, OTHER, eviction_policy=CACHE)
     return values.permute(layout.from_lanes)
 
 
 @triton.jit
 def _store(ptr, layout: _Layout, at: tl.tuple, mask: tl.tensor, values: tl.tensor, CACHE=None):
-    pointers, mask = _pointers(ptr, layout, at), mask.permute(layout.to_lanes)
+    pointers = _pointers(ptr, layout, at)
+    mask = mask.permute(layout.to_lanes)
     values = _convert(values, ptr.dtype.element_ty).permute(layout.to_lanes)
     tl.store(pointers.permute(layout.to_lanes), values, mask, eviction_policy=CACHE)
 
@@ -164,11 +179,40 @@ def _store(ptr, layout: _Layout, at: tl.tuple, mask: tl.tensor, values: tl.tenso
 #     softmax     exp(x - top) / total       sum(exp(x - top))      y * (dy - total)    sum(dy * y)
 #     LOG         (x - top) - log(total)     the same               dy - exp(y) * total sum(dy)
 #
-# where top = max(x). The rows in one box are a bundle. A bundle that fits in one program's
-# registers is resident. Any other is split, which is the next section.
+# where top = max(x). At its simplest, with one program for each row of a dense matrix, softmax is:
+#
+#     at = tl.program_id(0) * length + tl.arange(0, BLOCK)
+#     mask = tl.arange(0, BLOCK) < length
+#     x = tl.load(x_ptr + at, mask, -inf).to(tl.float32)
+#     terms = tl.exp(x - tl.max(x))
+#     total = tl.sum(terms)
+#     tl.store(y_ptr + at, terms / total, mask)
+#
+# The first kernel below has those six steps, and adds:
+#
+#     a layout     for any strides, and any dim
+#     a bundle     of several rows in one box, since a short row is too little work for a program,
+#                  and rows that lie side by side share their cache lines
+#     layers       so that most of a sum stays inside a thread, and little of the box is padding
+#     EXACT        a sum in integers, so that a row has the same bits in any batch
+#
+# A bundle that fits in one program's registers is resident. Any other is in the next section.
 
 _RESIDENT = 16384  # float32 values: dy and y both fit in registers, and a transpose in 64 KB
-_LOG2_E, _INF = tl.constexpr(math.log2(math.e)), tl.constexpr(math.inf)
+_INF = tl.constexpr(math.inf)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+# exp2 is quicker than exp, but flushes to 0 below 2^-126. So a term is exp(x - top) * _LIFT, which
+# lifts even bfloat16's smallest value, 2^-133, above that.
+_LIFT_BITS = tl.constexpr(8)
+_LIFT = tl.constexpr(2**_LIFT_BITS.value)
+
+# An EXACT sum counts in steps, and a float add does the rounding to them: the last bit of a float32
+# is worth 2^-8 just above _COARSE, and one step of 2^-26 around _FINE.
+_STEP = tl.constexpr(2**-26)
+_COARSE = tl.constexpr(2.0**15)
+_FINE = tl.constexpr(3 / 16)
+_FINE_BITS = tl.constexpr(18)  # 2^-8 is 2^18 steps
 
 
 @triton.jit
@@ -182,7 +226,10 @@ def _gemskit_softmax_resident(
     top = _top(x, EXACT)
     # The layers past LAYERS hold exp(-inf). Given plain zeros, the compiler drops their work.
     terms = tl.where(_range(LAYERS, 0, 4) < LAYERS, _terms(x - top, y_ptr), 0.0)
-    total = _steps(terms) * 2**-34 if EXACT else _row_sum(terms) * 2**-8
+    if EXACT:
+        total = _steps(terms) * (_STEP / _LIFT)
+    else:
+        total = _row_sum(terms) * (1 / _LIFT)
     _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG))
 
 
@@ -208,16 +255,20 @@ def _rows(bundle: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
     return at[0], at[2], mask
 
 
+@triton.constexpr_function
+def _full_layers(layers: int) -> int:
+    """How many of a row's first layers need no mask, as _resident_tile checks. Leaving it out saves
+    registers in a tall box. In a low one it measured no faster."""
+    return triton.next_power_of_2(layers) // 2 if layers > 8 else 0
+
+
 @triton.jit
 def _whole_rows(sizes: tl.tuple, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr):
     """This program's rows, end to end. The compiler drops the work on layers past LAYERS."""
     o, i, mask = _rows(tl.program_id(0).to(INDEX), sizes, SIDES)
     layer = _range(LAYERS, 0, 4)
     a = (layer * SIDES[1] + _range(SIDES[1], 2, 4)).to(INDEX)
-    # `layer` runs to a power of two, and a row fills over half of those layers, so the first half
-    # needs no comparison. That saves registers from 16 layers on. With fewer it measured no faster,
-    # so there the half rounds down to 0.
-    inside = (layer < layer.numel // 16 * 8) | (a < sizes[1])
+    inside = (layer < _full_layers(LAYERS)) | (a < sizes[1])
     return (o, a, i), mask & (layer < LAYERS) & inside
 
 
@@ -239,138 +290,220 @@ def _top(x: tl.tensor, EXACT: tl.constexpr):
 
 @triton.jit
 def _terms(values: tl.tensor, y_ptr):
-    """256 * exp(values). exp2 is quicker than exp, but flushes to 0 below 2^-126. A half result can
-    afford that, since the factor lifts bfloat16's smallest value, 2^-133, above it."""
+    """exp(values) * _LIFT. Only a half result can afford exp2."""
     if y_ptr.dtype.element_ty.primitive_bitwidth == 16:
-        return tl.exp2(values * _LOG2_E + 8)
+        return tl.exp2(values * _LOG2_E + _LIFT_BITS)
     else:
-        return tl.exp(values) * 256
+        return tl.exp(values) * _LIFT
+
+
+@triton.jit
+def _bits(values):
+    return tl.cast(values, tl.float32).to(tl.int32, bitcast=True)
 
 
 @triton.jit
 def _steps(terms: tl.tensor):
-    """sum(terms) along each row, as an int64 count of 2^-26, for up to 2^14 terms from 0 to 256.
+    """sum(terms) along each row, as an int64 count of _STEP, for up to _RESIDENT terms.
 
     A float sum's last bits depend on its order, and so on the tile, the batch and the padding. This
-    EXACT one rounds each term and adds integers, so a row has the same bits wherever it stands.
-    Converting to int64 is slow, so float adds do the rounding: the bits of a float32 count steps of
-    2^-8 from 32768 (0x47000000), and of 2^-26 around 3/16 (0x3E400000).
+    one rounds each term and adds integers. Converting to int64 is slow, so it counts in two int32s.
     """
-    coarse = terms + 32768
-    fine = terms + (32768.1875 - coarse)  # 3/16, plus what `coarse` has rounded off
-    steps = tl.join(
-        coarse.to(tl.int32, bitcast=True) - 0x47000000, fine.to(tl.int32, bitcast=True) - 0x3E400000
-    )
-    coarse, fine = _row_sum(steps).split()  # summed together, so that threads meet only once
-    return (coarse.to(tl.int64) << 18) + fine
+    coarse = terms + _COARSE
+    fine = terms + (_COARSE + _FINE - coarse)  # _FINE, plus what `coarse` has rounded off
+    counts = tl.join(_bits(coarse) - _bits(_COARSE), _bits(fine) - _bits(_FINE))
+    coarse_count, fine_count = _row_sum(counts).split()  # together, so that threads meet only once
+    return (coarse_count.to(tl.int64) << _FINE_BITS) + fine_count
 
 
 @triton.jit
 def _y(x: tl.tensor, top: tl.tensor, total: tl.tensor, y_ptr, LOG: tl.constexpr):
     total += top - top  # as in aten, the whole row is NaN unless its top is finite
-    return (x - top) - tl.log(total) if LOG else _terms(x - top, y_ptr) * (2**-8 / total)
+    if LOG:
+        return (x - top) - tl.log(total)
+    else:
+        return _terms(x - top, y_ptr) * (1 / _LIFT / total)
 
 
 @triton.jit
 def _dx(dy: tl.tensor, y: tl.tensor, total: tl.tensor, LOG: tl.constexpr):
-    return dy - tl.exp(y) * total if LOG else y * (dy - total)
+    if LOG:
+        return dy - tl.exp(y) * total
+    else:
+        return y * (dy - total)
 
 
-def _thread_share(views: list[_View], length: int) -> tuple[int, int]:
-    """The elements that one thread holds, and the side of one layer, for rows padded to `length`.
+class _Rows(NamedTuple):
+    """One call of softmax or its backward, as the planners see it."""
 
-    Summing across threads takes shuffles. So a thread should hold much of each of its rows, in many
-    short layers. But memory wants long runs, which need few long layers.
-    """
-    result, itemsize = views[0], views[1].itemsize
-    vector = max([view.alignment for view in views])  # the elements in one load
-    if all(view.order[0] == 1 for view in views):  # rows run along memory
-        elements = min(8 * vector, 32 // itemsize)  # 8 loads or 32 bytes hide memory's latency
-        # Up to 32 elements, if that keeps a row within one warp of 32 lanes.
-        elements = max(elements, min(length // 32, 32))
-        # With a vector from each layer, a thread has 16 bytes of one row.
-        layers = _cdiv(16, vector * itemsize)
-        # A layer is no longer than a vector for each of a row's threads, so that a thread's layers
-        # lie in one row. It has at least 4 elements, or a warp's loads would be scattered. But a
-        # forward (two views) on rows of up to 8 gains more from fewer threads to a row.
-        threads, least = max(length // elements, 32), 2 if length <= 8 and len(views) == 2 else 4
-        return elements, max(min(length // layers, threads * vector), least, vector)
-    # Rows lie side by side, and a thread takes `vector` of them: whole, within 16 to 64 registers.
-    elements = min(max(length * vector, 16), 64)
-    # A thread gets one element of a row from each layer. But layers would cut up the runs of a
-    # result whose rows do run along memory.
-    layers = 1 if result.order[0] == 1 else min(elements // vector, 16)
-    return elements, max(length // layers, _cdiv(16, _fit(result.sizes[2])))  # runs of 16 or more
+    result: _View  # of y, or dx
+    inputs: tuple[_View, ...]  # of x, or dy and y
+    backward: bool
+    log: bool
+    device: torch.device
+
+    @property
+    def views(self) -> tuple[_View, ...]:
+        return self.result, *self.inputs
+
+    @property
+    def itemsize(self) -> int:
+        return self.inputs[0].itemsize
+
+    @property
+    def vector(self) -> int:
+        """The most elements in one load or store."""
+        return max([view.alignment for view in self.views])
+
+    @property
+    def in_float64(self) -> bool:
+        return self.itemsize == 8 or self.result.itemsize == 8
+
+    @property
+    def along_memory(self) -> bool:
+        """Whether the axis is the first input's nearest group, and no group lies behind it."""
+        return self.inputs[0].nearest == _AXIS and self.result.sizes[_INNER] == 1
+
+    def arguments(self) -> dict[str, Any]:
+        """Those that every kernel of this direction takes."""
+        arguments: dict[str, Any] = {"sizes": _sizes(*self.views), "LOG": self.log}
+        arguments["reach"] = max([view.reach for view in self.views])
+        names = ["dx", "dy", "y"] if self.backward else ["y", "x"]
+        for name, view in zip(names, self.views, strict=True):
+            arguments[f"{name}_layout"] = view.layout
+        if not self.backward:
+            # Stable bits would slow other layouts, and float64 needs finer steps.
+            arguments["EXACT"] = self.along_memory and not self.in_float64
+        return arguments
 
 
-def _resident_tile(views: list[_View]) -> _Tile | None:
-    """None if no bundle fits in one program, even with runs of only 16 elements. In large tensors:
+# Summing across threads takes shuffles. So a thread should hold much of each of its rows, in many
+# short layers. But memory wants long runs, which need few long layers. The next two functions
+# strike that balance for rows padded to `length`. Each gives the elements that one thread holds,
+# and a layer's side along the row.
+
+
+def _share_along_memory(rows: _Rows, length: int) -> tuple[int, int]:
+    to_hide_latency = min(8 * rows.vector, 32 // rows.itemsize)  # 8 loads, or 32 bytes
+    to_stay_in_a_warp = min(length // _WARP, 32)  # which spares the row a barrier
+    elements = max(to_hide_latency, to_stay_in_a_warp)
+    threads = max(length // elements, _WARP)
+    layers = _cdiv(_VECTOR, rows.vector * rows.itemsize)  # so that a thread has 16 bytes of a row
+    # A layer has at most a vector for each thread, so that a thread's layers lie in one row.
+    side = min(length // layers, threads * rows.vector)
+    # A shorter one than this would scatter a warp's loads. A tiny forward gains more than it loses.
+    shortest = 2 if length <= 8 and not rows.backward else 4
+    return elements, max(side, shortest, rows.vector)
+
+
+def _share_side_by_side(rows: _Rows, length: int) -> tuple[int, int]:
+    whole_rows = length * rows.vector  # a thread's vector lies across this many rows
+    elements = min(max(whole_rows, 16), 64)  # enough to hide latency, and few enough for registers
+    if rows.result.nearest == _AXIS:
+        layers = 1  # more would cut up the result's runs
+    else:
+        layers = min(elements // rows.vector, 16)  # a thread has one element of a row in each
+    shortest = _cdiv(_SHORTEST_RUN, _fit(rows.result.sizes[_INNER]))
+    return elements, max(length // layers, shortest)
+
+
+_SHORTEST_RUN = 16  # elements. Below it, splitting a bundle is quicker than keeping it resident
+
+# Each count of layers is another compile, so counts are rounded up: (up to this count, to a
+# multiple of). Spare layers cost little in the backward of rows along memory.
+_LAYER_COUNTS = ((4, 1), (12, 2), (math.inf, 4))
+_FEWER_LAYER_COUNTS = ((4, 1), (math.inf, 4))
+
+
+def _resident_tile(rows: _Rows) -> _Tile | None:
+    """None if no bundle fits in one program. In large tensors:
 
     float16 rows of 161, dense                     sides (4, 32, 1), 6 layers, 4 warps
     float32 rows of 19, 1,024 of them side by side     (1, 2, 256), 10 layers, 4 warps
     """
-    result, itemsize = views[0], views[1].itemsize
-    length, padded = result.sizes[1], _fit(result.sizes[1])
-    per_thread, side = _thread_share(views, padded)
+    length = rows.result.sizes[_AXIS]
+    padded = _fit(length)
+    if all(view.nearest == _AXIS for view in rows.views):
+        per_thread, side = _share_along_memory(rows, padded)
+    else:
+        per_thread, side = _share_side_by_side(rows, padded)
 
     # The bundle has work for 4 warps and runs of a cache line, or the longest runs that fit.
-    capacity = _RESIDENT // 2 if 8 in (result.itemsize, itemsize) else _RESIDENT
-    run = 128  # bytes
+    capacity = _RESIDENT // 2 if rows.in_float64 else _RESIDENT
+    elements = min(4 * _WARP * per_thread, capacity)
+    run_bytes = _CACHE_LINE
     while True:
-        outer, _, inner = _grow((1, padded, 1), min(128 * per_thread, capacity), *views, run=run)
+        outer, _, inner = _grow((1, padded, 1), elements, *rows.views, run=run_bytes)
         if outer * padded * inner <= capacity:
             break
-        if (run := run // 2) < 16 * itemsize:
+        run_bytes //= 2
+        if run_bytes < _SHORTEST_RUN * rows.itemsize:
             return None
 
+    # A large tensor drops the layers that hold only padding. Small ones share their compiles.
     side = min(side, padded)
-    layers = _cdiv(padded if result.small else length, side)  # those of only padding are dropped
-    # Each count is another compile, and a backward's spare layers cost it little. Rounding up must
-    # not pass a power of two, or _whole_rows would leave the row's end unmasked.
-    if layers > 4:
-        layers += -layers % (4 if layers > 12 or (len(views) > 2 and inner == 1) else 2)
-    warps = _fit(outer * padded * inner // (32 * per_thread), 16)
+    layers = _cdiv(padded if rows.result.small else length, side)
+    counts = _FEWER_LAYER_COUNTS if rows.backward and inner == 1 else _LAYER_COUNTS
+    layers = _round_up(layers, _look_up(counts, layers))
+    assert _full_layers.fn(layers) * side <= length
+    warps = _fit(outer * padded * inner // (_WARP * per_thread), 16)
     return _Tile((outer, side, inner), layers, warps)
 
 
+def _bundles(rows: _Rows, sides: _Ints) -> int:
+    """How many bundles of these sides hold all the rows."""
+    outer, _, inner = rows.result.sizes
+    return _cdiv(outer, sides[_OUTER]) * _cdiv(inner, sides[_INNER])
+
+
+def _plan_resident(rows: _Rows) -> _Launcher | None:
+    tile = _resident_tile(rows)
+    if tile is None:
+        return None
+    kernel = _gemskit_softmax_backward_resident if rows.backward else _gemskit_softmax_resident
+    return _bind(kernel, _bundles(rows, tile.sides), tile, **rows.arguments())
+
+
+_ROW_PLANNERS = [_plan_resident]  # tried in turn. The next section adds its own
+
+
 def _plan_rows(
-    kernel: Any, device: torch.device, arguments: dict, **named: _View
-) -> Callable | None:
-    """Plan either direction, from its resident kernel, any `arguments` of that kernel, and its
-    views by name, the result's first."""
-    for name, view in named.items():
-        if view.order[0] != 1 and view.alignment > 4:  # or each thread would reduce 8 rows
-            named[name] = view._replace(alignment=4)
-    views = list(named.values())
-    arguments |= {f"{name}_layout": view.layout for name, view in named.items()}
-    arguments |= {"reach": max([view.reach for view in views]), "sizes": _sizes(*views)}
-    # The forward has stable bits if the axis is x's nearest group and nothing lies behind it. That
-    # would slow other layouts, and float64 needs more than 34 binary places.
-    along_memory = views[1].order[0] == 1 and views[0].sizes[2] == 1
-    arguments["EXACT"] = along_memory and max(views[0].itemsize, views[1].itemsize) < 8
-    if tile := _resident_tile(views):
-        return _bind(kernel, _programs(views[0].sizes[::2], tile.sides[::2]), tile, **arguments)
-    return _plan_split(views, device, arguments) if "_plan_split" in globals() else None
+    inputs: Sequence[Tensor], dim: int, dtype: torch.dtype, log: bool, backward: bool
+) -> _Launcher | None:
+    views = [_view(tensor, dim, dim + 1) for tensor in inputs]
+    result = _dense(views[0].sizes, dtype.itemsize)
+    rows = _Rows(
+        _four_across(result), tuple(map(_four_across, views)), backward, log, inputs[0].device
+    )
+    for planner in _ROW_PLANNERS:
+        launch = planner(rows)
+        if launch is not None:
+            return launch
+    return None
 
 
-def softmax(x: Tensor, dim: int, dtype: torch.dtype, log: bool = False) -> Callable | None:
-    x_view = _view(x, dim, dim + 1)
-    y_view = _dense(x_view.sizes, dtype.itemsize)
-    return _plan_rows(_gemskit_softmax_resident, x.device, {"LOG": log}, y=y_view, x=x_view)
+def _four_across(view: _View) -> _View:
+    """A vector across rows gives one thread all of them to sum, and eight would be too many."""
+    if view.nearest != _AXIS and view.alignment > 4:
+        return view._replace(alignment=4)
+    return view
 
 
-def softmax_backward(
-    dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype, log: bool = False
-) -> Callable | None:
-    y_view = _view(y, dim, dim + 1)
-    return _plan_rows(
-        _gemskit_softmax_backward_resident, y.device, {"LOG": log},
-        dx=_dense(y_view.sizes, dtype.itemsize), dy=_view(dy, dim, dim + 1), y=y_view,
-    )  # fmt: skip
+def softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher | None:
+    return _plan_rows([x], dim, dtype, log=False, backward=False)
 
 
-log_softmax = functools.partial(softmax, log=True)
-log_softmax_backward = functools.partial(softmax_backward, log=True)
+def log_softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher | None:
+    return _plan_rows([x], dim, dtype, log=True, backward=False)
+
+
+def softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher | None:
+    return _plan_rows([dy, y], dim, dtype, log=False, backward=True)
+
+
+def log_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher | None:
+    return _plan_rows([dy, y], dim, dtype, log=True, backward=True)
+
 
 # ---- long rows: softmax of a bundle that no one program can hold ---------------------------------
 #
@@ -426,8 +559,8 @@ def _gemskit_softmax_split(
             if ODD:  # one top, and as a scalar, or Triton would lay out the edges like the body
                 x_edges = tl.load(x_ptr + edges, on_edge, -_INF).to(SUM)[None, None, None]
                 tops = tl.maximum(tops, tl.maximum(_top(x, EXACT), tl.max(_top(x_edges, EXACT))))
-                steps = tl.sum(_steps(_exp_below(x_edges, tl.max(tops)) * 256))
-                added = (steps + _steps(_exp_below(x, tops) * 256)) * 2**-34
+                steps = tl.sum(_steps(_exp_below(x_edges, tl.max(tops)) * _LIFT))
+                added = (steps + _steps(_exp_below(x, tops) * _LIFT)) * (_STEP / _LIFT)
             else:
                 tops = tl.maximum(tops, tl.max(x, 0, keep_dims=True))
                 added = tl.sum(_exp_below(x, tops), 0, keep_dims=True)
@@ -570,14 +703,14 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _bundle(views: list[_View], elements: int) -> tuple[int, int, int]:
+def _bundle(views: Sequence[_View], elements: int) -> tuple[int, int, int]:
     """The sides of the smallest box with runs of `elements`, in the fewest rows that do."""
     run = elements * views[1].itemsize
     outer, _, inner = _grow((1, _fit(views[0].sizes[1]), 1), 1, *views, run=run)
     return outer, _grow((outer, 1, inner), 1, *views, run=run)[1], inner
 
 
-def _split_tile(views: list[_View], multiprocessors: int) -> tuple[_Tile, int]:
+def _split_tile(views: Sequence[_View], multiprocessors: int) -> tuple[_Tile, int]:
     """The tile, and how many of them make a part.
 
     `part_bytes` is the input that a part aims for: 1 asks for the most parts, 2^62 for the fewest.
@@ -627,26 +760,29 @@ def _split_tile(views: list[_View], multiprocessors: int) -> tuple[_Tile, int]:
     return _Tile((outer, side, inner), span // side, warps, registers), _cdiv(length, span * parts)
 
 
-def _plan_split(views: list[_View], device: torch.device, arguments: dict) -> Callable:
-    result, *inputs = views
-    outer, length, inner = result.sizes
-    kernel = _gemskit_softmax_split if len(inputs) == 1 else _gemskit_softmax_backward_split
-    odd = arguments["EXACT"] and length % 8 > 0
-    peel = odd and all(view.walks == result.walks for view in inputs)
-    tile, tiles = _split_tile(views, _multiprocessors(device))
-    parts = _cdiv(length, tiles * tile.layers * tile.sides[1])
-    programs = parts * _programs((outer, inner), tile.sides[::2])
-    slots = math.prod(tile.sides[::2]) * 2 // len(inputs)  # a row has two forward, one backward
-    # No two of a program's threads may poll one slot, or they could disagree on which part is late.
-    polled = max(_fit(parts), 32 * tile.warps // slots)
+def _plan_split(rows: _Rows) -> _Launcher:
+    length = rows.result.sizes[_AXIS]
+    odd = rows.along_memory and not rows.in_float64 and length % 8 > 0
+    tile, tiles = _split_tile(rows.views, _multiprocessors(rows.device))
+    parts = _cdiv(length, tiles * tile.layers * tile.sides[_AXIS])
+    programs = parts * _bundles(rows, tile.sides)
+    slots = tile.sides[_OUTER] * tile.sides[_INNER] * (1 if rows.backward else 2)
+    arguments = rows.arguments()
+    if not rows.backward:
+        arguments |= {"ODD": odd, "units": 2.0**62 / _fit(length)}  # no total exceeds the length
     launch = _bind(
-        kernel, programs, tile, **arguments, parts=parts, tiles=_one_known(tiles),
-        patience=_PATIENCE * tiles, ODD=odd, PEEL=peel, PARTS=polled,
-        units=2.0**62 / _fit(length),  # no total exceeds the length
+        _gemskit_softmax_backward_split if rows.backward else _gemskit_softmax_split,
+        programs, tile, **arguments, parts=parts, tiles=_one_known(tiles),
+        patience=_PATIENCE * tiles,
+        PEEL=odd and all(view.walks == rows.result.walks for view in rows.inputs),
+        # No two of a program's threads may poll one slot, or they could disagree on who is late.
+        PARTS=max(_fit(parts), _WARP * tile.warps // slots),
     )  # fmt: skip
-    word = torch.int64 if 8 in (result.itemsize, inputs[0].itemsize) else torch.int32
+    word = torch.int64 if rows.in_float64 else torch.int32
     return lambda out, *xs: launch(out, out.new_full([programs * slots], -1, dtype=word), *xs)
 
+
+_ROW_PLANNERS.append(_plan_split)
 
 # ---- addmv ---------------------------------------------------------------------------------------
 #
@@ -695,7 +831,8 @@ def _gemskit_addmv(
         mat_edges = _load(mat_ptr, mat_layout, (row, edge), (row < rows) & on_edge).to(SUM)
         vec_edges = tl.load(vec_ptr + edge * vec_stride, on_edge, 0).to(SUM)
 
-        row_ptr, cols = origin + ((lead + row * stride + 7) >> 3 << 3), body
+        row_ptr = origin + ((lead + row * stride + 7) >> 3 << 3)
+        cols = body
         vec_ptr += head * vec_stride
     else:
         row = block * SIDES[0] + _range(SIDES[0], 1, 3)
@@ -743,14 +880,14 @@ def _finish(
 
 def _addmv_tile(mat: _View, vectors: bool) -> _Tile:
     rows, cols = mat.sizes
-    elements = 128 * (32 if vectors else 16)
+    elements = 4 * _WARP * (32 if vectors else 16)
     most_layers = 4
-    if mat.order[0] == 0:  # stored by columns: a cache line of each, or more if `cols` is small
-        height = _fit(rows, max(128 // mat.itemsize, elements // _fit(cols)))
+    if mat.nearest == _ROWS:  # stored by columns: a cache line of each, or more if `cols` is small
+        height = _fit(rows, max(_CACHE_LINE // mat.itemsize, elements // _fit(cols)))
         width = _fit(cols, elements // height)
     else:
-        # Capped, so that several rows share each load of vec, if there are several.
-        width = _fit(cols, max(1024, elements // _fit(rows)))
+        widest = max(1024, elements // _fit(rows))  # so that several rows share each load of vec
+        width = _fit(cols, widest)
         height = elements // width
         if vectors and width < 256:
             most_layers = 2  # more would shorten the runs
@@ -758,36 +895,48 @@ def _addmv_tile(mat: _View, vectors: bool) -> _Tile:
     return _Tile((height, width // layers), layers)
 
 
-def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> Callable:
+def _addmv_parts(blocks: int, tile: _Tile, cols: int) -> tuple[int, int]:
+    """Into how many parts the columns are cut, and how many tiles make a part."""
+    width = tile.sides[_COLS] * tile.layers
+    warps = blocks * tile.warps
+    if warps >= 2048:  # enough to fill the GPU
+        return 1, _cdiv(cols, width)
+    wanted = _cdiv(4096, warps)
+    most = cols // max(2 * width, 128)  # which keeps the parts' sums under 2% of mat
+    tiles = _cdiv(cols, width * max(min(wanted, most), 1))
+    return _cdiv(cols, width * tiles), tiles
+
+
+def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> _Launcher:
     view = _view(mat, 1)
     rows, cols = view.sizes
-    # With under 32 rows, the eight blocks of a peel would be partly empty.
-    peel = rows >= 32 and cols >= 128 and mat.stride(1) == 1 and view.alignment * view.itemsize < 16
+    unaligned = mat.stride(1) == 1 and view.alignment * view.itemsize < _VECTOR
+    peel = unaligned and rows >= 32 and cols >= 128  # or its eight blocks would be partly empty
     tile = _addmv_tile(view, vectors=peel or view.alignment > 2)
-    height, width = tile.sides[0], tile.sides[1] * tile.layers
+    height = tile.sides[_ROWS]
     blocks = 8 * _cdiv(rows, 8 * height) if peel else _cdiv(rows, height)
-    # With too few warps to fill the GPU, cut the columns too, while sums stays under 2% of mat.
-    running = blocks * tile.warps
-    parts = 1 if running >= 2048 else min(_cdiv(4096, running), cols // max(2 * width, 128))
-    tiles = _cdiv(cols, width * max(parts, 1))
-    parts = _cdiv(cols, width * tiles)
+    parts, tiles = _addmv_parts(blocks, tile, cols)
 
-    bias_stride, vec_stride = bias.stride(0) * (rows > 1), vec.stride(0) * (cols > 1)
+    # A dim of 1 may have any stride, however large.
+    bias_stride = bias.stride(0) if rows > 1 else 0
+    vec_stride = vec.stride(0) if cols > 1 else 0
     reach = max(view.reach, rows * bias_stride, cols * vec_stride)
-    scaling = {"bias_stride": bias_stride, "beta": beta, "alpha": alpha, "BIAS": beta != 0}
     products = _bind(
-        _gemskit_addmv, blocks * parts, tile, reach, sizes=_sizes(view), mat_layout=view.layout,
-        vec_stride=_one_known(vec_stride), parts=_one_known(parts),
-        tiles=tiles, PEEL=peel, **scaling | ({"alpha": 1.0, "BIAS": False} if parts > 1 else {}),
+        _gemskit_addmv, blocks * parts, tile, reach, sizes=_sizes(view), bias_stride=bias_stride,
+        mat_layout=view.layout, vec_stride=_one_known(vec_stride), parts=_one_known(parts),
+        tiles=tiles, PEEL=peel,
+        beta=beta, alpha=alpha if parts == 1 else 1.0, BIAS=beta != 0 and parts == 1,
     )  # fmt: skip
     if parts == 1:
         return products
 
     # A program takes 1,024 sums, which is the most parts that a row has. Up to 32 share a compile.
     side = _fit(max(parts, 32))
-    tile = _Tile((1024 // side, side))
-    programs = _cdiv(rows, tile.sides[0])
-    total = _bind(_gemskit_addmv_total, programs, tile, reach, rows=rows, parts=parts, **scaling)
+    height = 1024 // side
+    total = _bind(
+        _gemskit_addmv_total, _cdiv(rows, height), _Tile((height, side)), reach,
+        rows=rows, parts=parts, bias_stride=bias_stride, beta=beta, alpha=alpha, BIAS=beta != 0,
+    )  # fmt: skip
 
     def launch(y: Tensor, bias: Tensor, mat: Tensor, vec: Tensor) -> None:
         sums = y.new_empty(parts * rows, dtype=torch.promote_types(y.dtype, torch.float32))
@@ -826,15 +975,19 @@ def _gemskit_upsample_nearest1d(
     _store(y_ptr, y_layout, at, mask, _load(x_ptr, x_layout, (row, i), mask))
 
 
-def upsample_nearest1d(x: Tensor, outputs: int, ratio: float) -> Callable:
-    x_view = _view(x, 2)
+def _gathered(view: _View) -> _View:
+    """Along a row these loads are a gather, so only a vector across rows is left."""
+    return view._replace(alignment=_alignment(_ROWS, view))
+
+
+def upsample_nearest1d(x: Tensor, outputs: int, ratio: float) -> _Launcher:
+    x_view = _gathered(_view(x, 2))
     rows, inputs = x_view.sizes
     y_view = _dense((rows, outputs), x.itemsize)
-    x_view = x_view._replace(alignment=_alignment(0, x_view))  # along a row, loads are a gather
     tile = _copy_tile(y_view, x_view)
     return _bind(
         _gemskit_upsample_nearest1d, _programs(y_view.sizes, tile.sides), tile,
-        reach=max(x_view.reach, y_view.reach, (outputs + tile.sides[1]) * ratio),
+        reach=max(x_view.reach, y_view.reach, (outputs + tile.sides[_COLS]) * ratio),
         sizes=_sizes(y_view, x_view), y_layout=y_view.layout, x_layout=x_view.layout,
         inputs=inputs, ratio=ratio,
     )  # fmt: skip
@@ -866,7 +1019,8 @@ def _gemskit_upsample_nearest1d_backward(
     SUM: tl.constexpr = _sum_type(dx_ptr.dtype)
     rows, count = sizes
     at, mask = _box(tl.program_id(0).to(INDEX), (rows, count, 1), (SIDES[0], SIDES[1], 1))
-    row, i = at[0], at[1] + begin
+    row = at[0]
+    i = at[1] + begin
     first = tl.where(i < inputs, _first_reader(i, ratio, BITS), outputs)
     stop = tl.where(i + 1 < inputs, _first_reader(i + 1, ratio, BITS), outputs)
     stop = tl.minimum(stop, outputs)
@@ -901,71 +1055,99 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
 
     `threads` share one input's readers.
     """
-    rows, readers = dx.sizes[0], _cdiv(dy.sizes[1], dx.sizes[1])
-    if dy.order[0] == 0:  # dy is transposed, so a warp's lanes take neighbouring rows
-        threads = _fit(_cdiv(readers, 16), 32)  # each takes about 16 readers, 4 at a time
-        # Up to one row for each of 128 threads. Vector loads measured faster with fewer rows.
-        height = _fit(rows, 128 // dy.alignment // threads)
-        sides = _grow((height, 1), 128 * 8 // threads, dx, dy)  # 8 sums a thread, so 32 loads
+    rows, inputs = dx.sizes
+    readers = _cdiv(dy.sizes[_COLS], inputs)
+    if dy.nearest == _ROWS:  # dy is transposed, so a warp's lanes take neighbouring rows
+        threads = _fit(_cdiv(readers, 16), _WARP)  # each takes about 16 readers, 4 at a time
+        groups = 4 * _WARP // threads  # of `threads` threads, in a program of 4 warps
+        height = _fit(rows, groups // dy.alignment)  # vector loads measured faster with fewer rows
+        sides = _grow((height, 1), 8 * groups, dx, dy)  # 8 sums a thread, so 32 loads
         return _Tile((*sides, threads), layers=min(readers, 4))
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
-    threads = _fit(_cdiv(readers * dy.itemsize, 12), 32)
+    threads = _fit(_cdiv(readers * dy.itemsize, 12), _WARP)
     loads = _cdiv(readers, threads)  # that a thread makes for each of its inputs
-    per_thread = 16 // _fit(_cdiv(loads, 2), 4)  # 16, 8 or 4 inputs, for about 32 loads a thread
+    # (up to this many loads for each, a thread's inputs), which gives it about 32 loads in all.
+    per_thread = _look_up(((2, 16), (4, 8), (math.inf, 4)), loads)
     # Layers save the loop, but measured faster only for up to 3 loads, and with threads > 1.
     layers = loads if loads <= 3 and threads > 1 else 1
-    sides = _grow((_fit(rows, 4), 1), 64 * per_thread // threads, dx)  # for 2 warps, or 64 threads
+    sides = _grow((_fit(rows, 4), 1), 2 * _WARP * per_thread // threads, dx)
     return _Tile((*sides, threads), layers, warps=2)
 
 
-def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> Callable:
+def _whole_factor(inputs: int, outputs: int, ratio: float) -> int | None:
+    """The power of two by which each input is repeated, if the stretch is just that."""
+    factor = outputs // inputs
+    if outputs != inputs * factor or ratio * factor != 1:
+        return None
+    if outputs > 2**24:  # past which float32 skips integers
+        return None
+    if factor != _fit(factor, 256):  # a box must hold several inputs' readers
+        return None
+    return factor
+
+
+def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launcher:
     dy_view = _view(dy, 2)
     rows, outputs = dy_view.sizes
     dx_view = _dense((rows, inputs), dy.itemsize)
-    reach, factor = max(dx_view.reach, dy_view.reach), outputs // inputs
-    exact = ratio * factor == 1 and outputs == inputs * factor <= 2**24  # float32 counts that far
-    # A box must hold several inputs' readers, which it does up to a factor of 256.
-    if exact and factor == _fit(factor, 256) and dy_view.order[0] == 1:
-        # 8 KB of dy, more than a copy's tile, since dx is smaller and needs wide stores too.
-        tile = _Tile(_grow((1, 1), 8192 // dy.itemsize // factor, dx_view))
-        return _bind(
-            _gemskit_upsample_nearest1d_backward_exact, _programs(dx_view.sizes, tile.sides), tile,
-            reach, dx_sizes=_sizes(dx_view), dy_sizes=_sizes(dy_view), dx_layout=dx_view.layout,
-            dy_layout=dy_view.layout, FACTOR=factor,
-        )  # fmt: skip
-
-    dy_view = dy_view._replace(alignment=_alignment(0, dy_view))  # along a row, loads are a gather
-    tile = _readers_tile(dx_view, dy_view)
-    # i / ratio is off by under 2^-21 of itself, so below 2^21 outputs a search of four is enough.
-    bits = (2 * (outputs >> 21) + 2).bit_length()
-    # Every lane counts on from its first reader for as long as the input with the most readers.
-    last_o = (inputs + tile.sides[1]) / ratio + 2 * outputs
-    bind = functools.partial(
-        _bind, _gemskit_upsample_nearest1d_backward,
-        reach=max(reach, last_o, inputs + 2**bits * ratio), inputs=inputs, ratio=ratio, BITS=bits,
-        # The tile's third side, the threads, is no group of the views. It only takes lanes.
-        dx_layout=dx_view._replace(order=(1, 0, 2)).layout,
-        dy_layout=dy_view._replace(order=(2, *dy_view.order)).layout,
+    factor = _whole_factor(inputs, outputs, ratio)
+    if factor is None or dy_view.nearest != _COLS:
+        return _plan_readers(dx_view, _gathered(dy_view), ratio)
+    # 8 KB of dy, more than a copy's tile, since dx is smaller and needs wide stores too.
+    tile = _Tile(_grow((1, 1), 8192 // dy.itemsize // factor, dx_view))
+    return _bind(
+        _gemskit_upsample_nearest1d_backward_exact, _programs(dx_view.sizes, tile.sides), tile,
+        reach=max(dx_view.reach, dy_view.reach), dx_sizes=_sizes(dx_view), dy_sizes=_sizes(dy_view),
+        dx_layout=dx_view.layout, dy_layout=dy_view.layout, FACTOR=factor,
     )  # fmt: skip
 
-    # `scales` may crowd most outputs onto the last input or the first few. The first launch then
-    # leaves those outputs out, and a second writes those inputs again, with a program for each.
-    # 2**bits is room for float32's rounding.
-    fair = int(inputs / ratio) + 2**bits  # the later outputs all read the last input
-    begin, readers = inputs - 1, outputs - fair
-    if readers < 0:
-        begin, readers, fair = 0, int(1 / ratio), 0
-    crowded = readers > 16 * factor + 64
+
+def _plan_readers(dx: _View, dy: _View, ratio: float) -> _Launcher:
+    rows, inputs = dx.sizes
+    outputs = dy.sizes[_COLS]
+    tile = _readers_tile(dx, dy)
+    # i / ratio is off by under 2^-21 of itself, so below 2^21 outputs a search of four is enough.
+    bits = (2 * (outputs >> 21) + 2).bit_length()
+    slack = 2**bits  # room for float32's rounding
+    # Every lane counts on from its first reader for as long as the input with the most readers.
+    last_o = (inputs + tile.sides[_COLS]) / ratio + 2 * outputs
+    threads = 2  # the tile's third side. It is no group of the views, and only takes lanes
+    bind = functools.partial(
+        _bind, _gemskit_upsample_nearest1d_backward,
+        reach=max(dx.reach, dy.reach, last_o, inputs + slack * ratio),
+        inputs=inputs, ratio=ratio, BITS=bits,
+        dx_layout=dx._replace(order=(_COLS, _ROWS, threads)).layout,
+        dy_layout=dy._replace(order=(threads, *dy.order)).layout,
+    )  # fmt: skip
+
+    # `scales` may crowd most outputs onto a few inputs, from `begin` on.
+    uncrowded = int(inputs / ratio) + slack  # the outputs before the crowd
+    if uncrowded <= outputs:  # all later ones read the last input
+        begin = inputs - 1
+        readers = outputs - uncrowded
+    else:  # they run out early, so the first inputs have them all
+        begin = 0
+        readers = int(1 / ratio)
+        uncrowded = 0
+    crowded = readers > 16 * (outputs // inputs) + 64  # far more than the tile was made for
+
+    # If so, the first launch leaves the crowd out, and a second gives its inputs a program each.
     first = bind(
-        _programs(dx_view.sizes, tile.sides), tile, sizes=_sizes(dx_view, dy_view), begin=_ZERO,
-        outputs=fair if crowded else outputs,
+        _programs(dx.sizes, tile.sides), tile, sizes=_sizes(dx, dy), begin=_ZERO,
+        outputs=uncrowded if crowded else outputs,
     )  # fmt: skip
     if not crowded:
         return first
-    count, warps = min(int(outputs * ratio) + 2**bits, inputs) - begin, _fit(readers // 512, 32)
-    tile = _Tile((1, 1, 32 * warps), 16, warps)
+    count = min(int(outputs * ratio) + slack, inputs) - begin
+    warps = _fit(readers // (16 * _WARP), 32)
+    tile = _Tile((1, 1, _WARP * warps), layers=16, warps=warps)
     second = bind(rows * count, tile, sizes=(rows, count), begin=begin, outputs=outputs)
-    return lambda dx, dy: (first(dx, dy), second(dx, dy))
+
+    def launch(dx: Tensor, dy: Tensor) -> None:
+        first(dx, dy)
+        second(dx, dy)
+
+    return launch
 
 
 # ---- slice_backward ------------------------------------------------------------------------------
@@ -989,28 +1171,34 @@ def _gemskit_slice_backward(
     _store(dx_ptr, dx_layout, at, mask, dy)
 
 
-def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> Callable | None:
-    dy_view, merged = _view(dy, dim, dim + 1), _view(dy, dim, dy.dim())
+def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> _Launcher | None:
+    dy_view = _view(dy, dim, dim + 1)
     outer, kept, inner = dy_view.sizes
     if (length - 16 * kept * step) * inner > 2**18:
         return None  # nearly all of dx is long runs of zeros, which aten's fill writes sooner
-    width = 1
+
     # If the axis and the dims behind it merge into one, slice that: it pads less and aligns more.
     # With a step that costs a division for each element, and pays only for unaligned runs.
-    if len(merged.walks[1]) == 1 and (step == 1 or dy_view.alignment == 1):
-        dy_view, length, start = merged, length * inner, start * inner
-        width = inner if step > 1 else 1
-    step *= width
-    dx_view = _dense((outer, length, dy_view.sizes[2]), dy.itemsize)
-    along = math.gcd(_alignment(1, dy_view), start) if step == 1 else 1  # a vector along the axis
-    if dy_view.order[0] == 1:
-        dy_view = dy_view._replace(alignment=along)
+    merged = _view(dy, dim, dy.dim())
+    width = 1
+    if len(merged.walks[_AXIS]) == 1 and (step == 1 or dy_view.alignment == 1):
+        dy_view = merged
+        length *= inner
+        start *= inner
+        if step > 1:
+            width = inner
+            step *= inner
+
+    dx_view = _dense((outer, length, dy_view.sizes[_INNER]), dy.itemsize)
+    vector = math.gcd(_alignment(_AXIS, dy_view), start) if step == 1 else 1  # along the axis
+    if dy_view.nearest == _AXIS:
+        dy_view = dy_view._replace(alignment=vector)
     tile = _copy_tile(dx_view, dy_view)
     return _bind(
         _gemskit_slice_backward, _programs(dx_view.sizes, tile.sides), tile,
         reach=max(dx_view.reach, dy_view.reach, step), sizes=_sizes(dx_view, dy_view),
         dx_layout=dx_view.layout, dy_layout=dy_view.layout,
-        count=_aligned(dy_view.sizes[1] // width, along), start=_aligned(start, along),
+        count=_aligned(dy_view.sizes[_AXIS] // width, vector), start=_aligned(start, vector),
         # A constant is quicker to divide by.
         step=tl.constexpr(step) if step <= 4 and not dx_view.small else _one_known(step),
         width=_one_known(width),
@@ -1054,69 +1242,85 @@ def _gemskit_unfold_backward(
     at, _ = _box(tl.program_id(0).to(INDEX), sizes, SIDES)
     o, hop, offset, i = at
     # Each condition in a mask costs an instruction for each load, so the others become limits.
-    pitch, across = sizes[2], (o < sizes[0]) & (i < sizes[3])
+    across = (o < sizes[0]) & (i < sizes[3])
+    pitch = sizes[2]
     a = hop * pitch + offset
-    window = tl.minimum((_divmod(a, step * leap)[0] if FLAT else hop) * leap + leap, windows) - 1
+    if FLAT:
+        leaps, _rest = _divmod(a, step * leap)
+    else:
+        leaps = hop
+    window = tl.minimum(leaps * leap + leap, windows) - 1  # the hop's last
     k = a - window * step
     last_ptr = _pointers(dy_ptr, dy_layout, (o, window, k, i))
     layer = _range(LAYERS, 0, 5).to(INDEX)
     dx = tl.zeros(SIDES, SUM)[None]
     for turn in range(turns):
         tap = turn * LAYERS + layer
-        limit = ((layer < LAYERS) & (tap <= window)) * size  # tl.where would lose size's alignment
+        exists = (layer < LAYERS) & (tap <= window)
+        limit = exists * size  # size or 0. tl.where would lose the note of its alignment
         inside = _unsigned(k + tap * step, k) < _unsigned(limit, k)  # a negative one is too large
         # The pointers are complete, so the index is 0 and the layout only orders the lanes.
         dy = _load(last_ptr + tap * tap_stride, dy_layout, (0,), across & inside).to(SUM)
-        dx = dy if LAYERS == 1 else dx + tl.sum(dy, 0, keep_dims=True)  # a lone tap keeps its -0.0
+        if LAYERS == 1:
+            dx = dy  # a lone tap is only moved, and keeps its -0.0
+        else:
+            dx += tl.sum(dy, 0, keep_dims=True)
     _store(dx_ptr, dx_layout, at, across & (offset < tl.minimum(length - hop * pitch, pitch)), dx)
+
+
+_OFFSET = 2  # the group of k in dy, and of a hop's offsets in dx
 
 
 def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
     """To hide latency, a thread loads about 64 bytes at once: up to 8 taps, in whole vectors."""
-    pitch, inner = dx.sizes[2:]
-    layers = _fit(taps, 8) if dy.small else _cdiv(taps, _cdiv(taps, 8))  # 9 taps are 5 and 4
-    elements = 128 * max(64 // dy.itemsize // _fit(layers), dy.alignment)
-    if taps > 8 and dx.reach < 2048 * elements:
+    outer, _, pitch, inner = dx.sizes
+    turns = _cdiv(taps, 8)
+    layers = _fit(taps, 8) if dy.small else _cdiv(taps, turns)  # 9 taps are 5 and 4
+    elements = 4 * _WARP * max(64 // dy.itemsize // _fit(layers), dy.alignment)
+    if turns > 1 and dx.reach < 2048 * elements:
         # Under 2,048 boxes would not fill the GPU. So the box gets smaller than the program. For
         # once the spare threads spread over the layers, of which there may then be 64.
-        elements, layers = 64, _fit(taps, 64)
+        elements = 64
+        layers = _fit(taps, 64)
     hops = 1
-    if dy.order[0] == 2 and inner > 1 and pitch * dy.itemsize < 32:
-        hops = _fit(taps, 8)  # they load from the same 32-byte sectors, so they go in one box
-    start = _fit(dx.sizes[0], 2), hops, 1, 1  # two rows share the work of finding their taps
+    if dy.nearest == _OFFSET and inner > 1 and pitch * dy.itemsize < _SECTOR:
+        hops = _fit(taps, 8)  # they load from the same sectors, so they go in one box
+    start = _fit(outer, 2), hops, 1, 1  # two rows share the work of finding their taps
     return _Tile(_grow(start, elements, dx, dy, min_side=32), layers)
 
 
-def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> Callable:
+def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
     k_dim = max(dy.dim() - 1, 1)  # for a 0-d result, dy's one dim serves as its windows
     outer_walk, window_walk, inner_walk, k_walk = _view(dy, dim, dim + 1, k_dim).walks
     dy_view = _view_of((outer_walk, window_walk, k_walk, inner_walk), dy.itemsize)
     outer, windows, size, inner = dy_view.sizes
-    leap = 1
-    if dy_view.order[0] == 2:  # a window runs along memory, and each tap begins a step further on
-        dy_view = dy_view._replace(alignment=math.gcd(dy_view.alignment, step))
-        # Runs of up to 32 elements, for at most a quarter more taps.
-        leap = max(1, min(size // 4, 32) // step) if size >= 32 else 1
-    pitch, along = leap * step, _alignment(2, dy_view)
-    if flat := (
-        dy_view.order[0] == 2 and along <= 2 and (along * inner == 1 or 1.2 * pitch < _fit(pitch))
-    ):
-        pitch = length
-    sizes = outer, _cdiv(length, pitch), pitch, inner
-    dims = zip(sizes, (length * inner, pitch * inner, inner, 1), strict=True)
-    dx_view = _view_of([_walk([dim]) for dim in dims], dy.itemsize)
+
+    leap, vector, flat = 1, 1, False
+    if dy_view.nearest == _OFFSET:  # a window runs along memory
+        vector = math.gcd(dy_view.alignment, step)  # since each tap begins a step further on
+        dy_view = dy_view._replace(alignment=vector)
+        if size >= 32:  # runs of up to 32 elements, for at most a quarter more taps
+            leap = max(1, min(size // 4, 32) // step)
+        much_padding = _fit(leap * step) > 1.2 * (leap * step)
+        flat = (vector == 1 and inner == 1) or (vector <= 2 and much_padding)
+
+    pitch = length if flat else leap * step
+    hops = _cdiv(length, pitch)
+    dx_dims = [(outer, length * inner), (hops, pitch * inner), (pitch, inner), (inner, 1)]
+    dx_view = _view_of([_walk([dim]) for dim in dx_dims], dy.itemsize)
     dx_view = dx_view._replace(alignment=math.gcd(dx_view.alignment, length * inner))
 
     taps = min(leap - 1 + _cdiv(size, step), windows)
     tile = _taps_tile(dx_view, dy_view, taps) if taps > 1 else _copy_tile(dx_view, dy_view)
-    window_stride, k_stride = dy.stride(dim) * (windows > 1), dy.stride(-1)
+    window_stride = dy.stride(dim) if windows > 1 else 0  # a dim of 1 may have any stride
+    k_stride = dy.stride(-1)
     return _bind(
-        _gemskit_unfold_backward, _programs(sizes, tile.sides), tile,
+        _gemskit_unfold_backward, _programs(dx_view.sizes, tile.sides), tile,
         # k may begin a hop before its window does.
         reach=max(dx_view.reach, dy_view.reach) + 2 * leap * step * k_stride,
         sizes=_sizes(dx_view, dy_view), dx_layout=dx_view.layout, dy_layout=dy_view.layout,
-        length=_aligned(length, _alignment(2, dx_view)), windows=windows,
-        size=_aligned(size, along), step=_aligned(step, along), leap=_one_known(leap),
+        length=_aligned(length, _alignment(_OFFSET, dx_view)), windows=windows,
+        size=_aligned(size, vector), step=_aligned(step, vector), leap=_one_known(leap),
         turns=_one_known(_cdiv(taps, tile.layers)), FLAT=flat,
         tap_stride=_aligned(step * k_stride - window_stride, dy_view.alignment),
     )  # fmt: skip
@@ -1142,32 +1346,25 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> Callable:
 # small view's alignment is 1, so that its shapes share their compiles, unless its rows are so long
 # that few programs take them, as a sampler's are.
 
+_OUTER, _AXIS, _INNER = 0, 1, 2  # the groups of most views,
+_ROWS, _COLS = 0, 1  # and of a matrix
 _SMALL = 2**23  # bytes up to which launching costs more than running, so kernels are kept generic
+_LONG_RUN = 2**14  # elements along memory, past which even a small view is aligned
 
 _Walk = tuple[tuple[int, int], ...]
-_MULTIPLES = {1: int} | {n: type("_Multiple", (int,), {"factor": n}) for n in (2, 4, 8)}
-
-
-def _aligned(number: int, alignment: int) -> int:
-    """The same number, with a note for the compiler of the factor that it shares with `alignment`.
-
-    Each note multiplies the compiles, so only numbers that decide an access's width get one.
-    """
-    return _MULTIPLES[math.gcd(number, alignment)](number)
-
-
-def _one_known(number: int) -> Any:
-    """The same number, compiled in if it is 1, which saves a division or a loop."""
-    return _ONE if number == 1 else number
 
 
 class _View(NamedTuple):
-    sizes: tuple  # of the groups
+    sizes: _Ints  # of the groups
     walks: tuple[_Walk, ...]
-    order: tuple  # the groups, nearest first
+    order: _Ints  # the groups, nearest first
     alignment: int
     reach: int  # no index or offset is larger
     itemsize: int
+
+    @property
+    def nearest(self) -> int:
+        return self.order[0]
 
     @property
     def small(self) -> bool:
@@ -1175,56 +1372,22 @@ class _View(NamedTuple):
 
     @property
     def layout(self) -> _Layout:
-        strides: list = []
-        for walk in self.walks:
+        strides = []
+        for group, walk in enumerate(self.walks):
             numbers: list[int] = []
             for size, stride in walk:
                 if stride == 1:
                     numbers += _ONE, _aligned(size, self.alignment)
                 else:
                     numbers += _aligned(stride, self.alignment), size
-            # A first group of 1, such as a batch, shares its compile with larger ones.
-            strides.append(
-                tuple(numbers[:-1]) or (_ZERO if strides else _aligned(0, self.alignment),)
-            )
+            if numbers:
+                numbers.pop()  # the outermost dim's size, which takes whatever is left
+            elif group == 0:  # so that a batch of 1 shares its compile with larger ones
+                numbers.append(_aligned(0, self.alignment))
+            else:
+                numbers.append(_ZERO)
+            strides.append(tuple(numbers))
         return _Layout(tuple(strides), *_lane_order(self.order))
-
-
-@functools.lru_cache
-def _lane_order(order: tuple) -> tuple[tuple, tuple]:
-    """Triton spreads a warp's lanes over an array's dims from the last (3.6: from the first).
-    Permuting the dims around an access is free, and makes lanes follow memory, with layers last."""
-    dims = (*[group + 1 for group in order], 0)
-    if _TRITON > (3, 6):
-        dims = dims[::-1]
-    return _constant(dims), _constant(tuple(map(dims.index, range(len(dims)))))
-
-
-def _walk(dims: Sequence[tuple[int, int]]) -> _Walk:
-    walk: list[tuple[int, int]] = []
-    for size, stride in reversed(dims):
-        if walk and stride == math.prod(walk[-1]):  # it goes on where the last dim ends
-            walk[-1] = walk[-1][0] * size, walk[-1][1]
-        elif size > 1:
-            walk.append((size, stride))
-    return tuple(walk)
-
-
-def _view_of(walks: Sequence[_Walk], itemsize: int) -> _View:
-    sizes, nearest, last = [], [], 0
-    for walk in walks:
-        elements = 1
-        for size, stride in walk:
-            elements *= size
-            last += (size - 1) * stride
-        sizes.append(elements)
-        nearest.append(walk[0][1] if walk and walk[0][1] else math.inf)  # an expanded dim is last
-    order = tuple(sorted(range(len(walks) - 1, -1, -1), key=nearest.__getitem__))
-    reach, alignment = max(last, math.prod(sizes)), 1
-    if nearest[order[0]] == 1 and (reach * itemsize > _SMALL or sizes[order[0]] > 2**14):
-        numbers = [size if stride == 1 else stride for walk in walks for size, stride in walk]
-        alignment = math.gcd(8, 16 // itemsize, *numbers)
-    return _View(tuple(sizes), tuple(walks), order, alignment, reach, itemsize)
 
 
 def _view(tensor: Tensor, *cuts: int) -> _View:
@@ -1240,27 +1403,115 @@ def _dense(sizes: Sequence[int], itemsize: int) -> _View:
     return _view_of(walks, itemsize)
 
 
+def _walk(dims: Sequence[tuple[int, int]]) -> _Walk:
+    """From dims as (size, stride), outermost first."""
+    walk: list[tuple[int, int]] = []
+    for size, stride in reversed(dims):
+        if walk and stride == math.prod(walk[-1]):  # it goes on where the last dim ends
+            last_size, last_stride = walk.pop()
+            walk.append((last_size * size, last_stride))
+        elif size > 1:
+            walk.append((size, stride))
+    return tuple(walk)
+
+
+def _view_of(walks: Sequence[_Walk], itemsize: int) -> _View:
+    sizes = []
+    distances = []  # from an element to its neighbour in each group
+    last_offset = 0
+    for walk in walks:
+        elements = 1
+        for size, stride in walk:
+            elements *= size
+            last_offset += (size - 1) * stride
+        sizes.append(elements)
+        first_stride = walk[0][1] if walk else 0
+        distances.append(first_stride or math.inf)  # an expanded dim, or one of 1, has no neighbour
+    last_first = reversed(range(len(walks)))  # so that among equals the later group is the nearer
+    order = tuple(sorted(last_first, key=lambda group: distances[group]))
+    reach = max(last_offset, math.prod(sizes))
+
+    alignment = 1
+    nearest = order[0]
+    if distances[nearest] == 1 and (reach * itemsize > _SMALL or sizes[nearest] > _LONG_RUN):
+        numbers = [size if stride == 1 else stride for walk in walks for size, stride in walk]
+        alignment = math.gcd(8, _VECTOR // itemsize, *numbers)
+    return _View(tuple(sizes), tuple(walks), order, alignment, reach, itemsize)
+
+
+@functools.lru_cache
+def _lane_order(order: _Ints) -> tuple[_Ints, _Ints]:
+    """A layout's to_lanes and from_lanes.
+
+    Where Triton cannot see which way an array runs in memory, it deals a warp's lanes along its
+    last dim first (Triton 3.6: along its first). Each cell here has the lane that holds it, in a
+    box whose columns run along memory:
+
+        left to Triton    0  1  2  3        permuted    0  2  4  6      so that neighbouring lanes
+                          4  5  6  7                    1  3  5  7      load neighbouring addresses
+
+    Permuting the dims around an access costs no instruction. Layers get lanes last.
+    """
+    to_lanes = (*[group + 1 for group in order], 0)  # an array's dim 0 is its layers
+    if _TRITON > (3, 6):
+        to_lanes = tuple(reversed(to_lanes))
+    from_lanes = tuple([to_lanes.index(dim) for dim in range(len(to_lanes))])
+    return _constant(to_lanes), _constant(from_lanes)
+
+
 def _alignment(group: int, *views: _View) -> int:
     """The widest vector that runs along this group in any of the views."""
-    return max([view.alignment if view.order[0] == group else 1 for view in views])
+    return max([view.alignment if view.nearest == group else 1 for view in views])
 
 
-def _sizes(*views: _View) -> tuple:
+def _sizes(*views: _View) -> _Ints:
     """The first view's sizes, for masks."""
     sizes = list(views[0].sizes)
     for view in views:
-        group = view.order[0]
-        sizes[group] = _aligned(sizes[group], _alignment(group, *views))
-    return sizes[0], *map(_one_known, sizes[1:])
+        sizes[view.nearest] = _aligned(sizes[view.nearest], _alignment(view.nearest, *views))
+    batch, *others = sizes  # a batch of 1 shares its compile with larger ones
+    return batch, *map(_one_known, others)
+
+
+# An int's class is how a note for the compiler travels with it, through any tuple, to _compile.
+class _MultipleOf2(int):
+    factor = 2
+
+
+class _MultipleOf4(int):
+    factor = 4
+
+
+class _MultipleOf8(int):
+    factor = 8
+
+
+_MULTIPLES: dict[int, type[int]] = {1: int, 2: _MultipleOf2, 4: _MultipleOf4, 8: _MultipleOf8}
+
+
+def _aligned(number: int, alignment: int) -> int:
+    """The same number, with a note of the factor that it shares with `alignment`.
+
+    Each note multiplies the compiles, so only numbers that decide an access's width get one.
+    """
+    return _MULTIPLES[math.gcd(number, alignment)](number)
+
+
+def _one_known(number: int) -> int:
+    """The same number, compiled in if it is 1, which saves a division or a loop."""
+    return _ONE if number == 1 else number
 
 
 # ---- Tiles: what one program takes ---------------------------------------------------------------
 
+_CACHE_LINE = 128  # bytes
+_SECTOR = 32  # bytes, the least that memory moves
+
 
 class _Tile(NamedTuple):
-    """A kernel's SIDES and LAYERS, its warps of 32 threads, and a cap on their registers."""
+    """A kernel's SIDES and LAYERS, its warps, and a cap on their registers."""
 
-    sides: tuple
+    sides: _Ints
     layers: int = 1
     warps: int = 4
     registers: int | None = None  # for each thread; with fewer, more programs run at once
@@ -1270,20 +1521,43 @@ def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on th
     return -(-size // block)
 
 
+def _round_up(size: int, block: int) -> int:
+    return _cdiv(size, block) * block
+
+
 def _fit(size: int, limit: int = 2**62) -> int:
     """The smallest power of two that holds `size`, or `limit` if that is smaller. Never 0."""
-    return min(1 << max(size - 1, 0).bit_length(), limit) or 1
+    power = 1 << max(size - 1, 0).bit_length()
+    return max(min(power, limit), 1)
+
+
+def _look_up(table: Sequence[tuple[float, _Value]], size: int) -> _Value:
+    """From rows of (limit, value), the value of the first whose limit `size` does not pass."""
+    return next(value for limit, value in table if size <= limit)
+
+
+def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
+    return math.prod(map(_cdiv, sizes, sides))
 
 
 def _side(size: int, min_side: int) -> int:
     """The longest side, down to `min_side`, whose boxes overhang `size` by at most a fifth."""
     side = _fit(size)
-    while side > min_side and _cdiv(size, side) * side > 1.2 * size:
+    while side > min_side and _round_up(size, side) > 1.2 * size:
         side //= 2
     return side
 
 
-def _grow(start: tuple, elements: int, *views: _View, run: int = 0, min_side: int = 128) -> tuple:
+class _Room(NamedTuple):
+    """How far a box may grow in one view."""
+
+    itemsize: int
+    order: _Ints  # the view's groups, nearest first
+    longest: _Ints  # side, in that order
+    enough: float  # bytes in a run, after which it yields to other views
+
+
+def _grow(start: _Ints, elements: int, *views: _View, run: int = 0, min_side: int = 128) -> _Ints:
     """Sides, at least `start`, for a box of at least `elements`. The first view is the result's.
 
     A run is the consecutive bytes of a view that a box touches, and memory is quick in long runs.
@@ -1298,31 +1572,38 @@ def _grow(start: tuple, elements: int, *views: _View, run: int = 0, min_side: in
     nearest group's is not cut below `min_side`, since a short run costs more than a masked end.
     """
     result = views[0]
-    limits: list[tuple] = []
-    for view in views:
-        longest: list[int] = []
+    rooms = []
+    for place, view in enumerate(views):
+        longest = []
         for group in view.order:
             walk = view.walks[group]
             size = walk[0][0] if len(walk) > 1 else result.sizes[group]  # a run ends with its dim
-            longest.append(_fit(size) if result.small else _side(size, 1 if longest else min_side))
-        enough = 64 if limits else math.inf
-        limits.append((view.itemsize, enough, view.order, tuple(longest)))
-    return _doubled(start, elements, run, tuple(limits))
+            if result.small:
+                longest.append(_fit(size))
+            else:
+                longest.append(_side(size, min_side if group == view.nearest else 1))
+        enough = math.inf if place == 0 else 64
+        rooms.append(_Room(view.itemsize, view.order, tuple(longest), enough))
+    return _doubled(start, elements, run, tuple(rooms))
 
 
 @functools.lru_cache(4096)
-def _doubled(start: tuple, elements: int, run: int, limits: tuple) -> tuple:
-    """_grow's loop, which many shapes share. With no run left to lengthen, it doubles group 0."""
+def _doubled(start: _Ints, elements: int, run: int, rooms: tuple[_Room, ...]) -> _Ints:
+    """_grow's loop, which many shapes share."""
     sides = list(start)
     while True:
-        candidates = []
-        for run_bytes, enough, order, longest in limits:
-            for group, limit in zip(order, longest, strict=True):
+        candidates = []  # for each view whose run can grow: (it yields, its bytes, the group)
+        for room in rooms:
+            run_bytes = room.itemsize
+            for group, longest in zip(room.order, room.longest, strict=True):
                 run_bytes *= sides[group]
-                if sides[group] < limit:
-                    candidates.append((run_bytes >= enough, run_bytes, group))
+                if sides[group] < longest:
+                    candidates.append((run_bytes >= room.enough, run_bytes, group))
                     break
-        _, shortest, group = min(candidates, default=(True, run, 0))
+        if candidates:
+            _, shortest, group = min(candidates)
+        else:  # no run can grow, so the first group does
+            shortest, group = run, 0
         if math.prod(sides) >= elements and shortest >= run:
             return tuple(sides)
         sides[group] *= 2
@@ -1331,7 +1612,7 @@ def _doubled(start: tuple, elements: int, run: int, limits: tuple) -> tuple:
 def _copy_tile(result: _View, source: _View) -> _Tile:
     """For a kernel that only moves values."""
     start = (1,) * len(result.sizes)
-    if result.order[0] != source.order[0]:  # a transpose
+    if result.nearest != source.nearest:  # a transpose
         # Long runs both ways need a large box. Vectors of 2-byte values can afford a larger one.
         if result.itemsize == 2 and min(result.alignment, source.alignment) >= 4:
             return _Tile(_grow(start, 16384, result, source), warps=8)
@@ -1340,107 +1621,134 @@ def _copy_tile(result: _View, source: _View) -> _Tile:
     return _Tile(_grow(start, in_flight // result.itemsize, result))
 
 
-def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
-    return math.prod(map(_cdiv, sizes, sides))
-
-
 # ---- Launching -----------------------------------------------------------------------------------
 
 _INT32_REACH = 2**31 - 2**24  # the rest of int32's range is for a tile's overhang
 _RAW_LAUNCH = (3, 6) <= _TRITON <= (3, 9)  # a private interface, so only where it has run
 
-_KNOBS = triton.knobs.runtime
-_compiled: dict[tuple, Any] = {}
+_Arguments = tuple[Any, ...]
+_Starter = Callable[[_Arguments], object]
+
+_compiled: dict[tuple[object, ...], Any] = {}  # Triton's CompiledKernels
 _compiling = threading.Lock()  # Triton loads a kernel at its first use, which two threads may race
 
 
-def _bind(kernel: Any, programs: int, tile: _Tile, reach: float, **arguments: Any) -> Callable:
+def _bind(kernel: Any, programs: int, tile: _Tile, reach: float, **arguments: Any) -> _Launcher:
     """A launcher that takes the kernel's tensors, with all its other arguments bound by name.
 
-    It supplies SIDES and LAYERS from the tile, and INDEX, the integer type that holds `reach`. An
-    argument that the kernel does not name is dropped.
+    A kernel that has SIDES or LAYERS gets the tile's. INDEX is the integer type that holds `reach`.
     """
     index = tl.int32 if reach < _INT32_REACH else tl.int64
+    unknown = arguments.keys() - kernel.arg_names
+    if unknown:
+        raise TypeError(f"{kernel.fn.__name__} has no parameter {', '.join(sorted(unknown))}")
     arguments |= {"SIDES": tile.sides, "LAYERS": tile.layers, "INDEX": index}
     arguments = {name: arguments[name] for name in kernel.arg_names if name in arguments}
     if not isinstance(kernel, triton.JITFunction):  # Triton's interpreter
         return functools.partial(kernel[(programs,)], **arguments)
 
     values = tuple([_constant(x) if name.isupper() else x for name, x in arguments.items()])
-    starts: dict[Any, Callable] = {}  # one for each way in which the pointers have been aligned
+    starters: dict[tuple[bool, ...] | None, _Starter] = {}  # by which pointers are aligned
 
     def launch(*tensors: Tensor) -> None:
         pointers = tuple(map(Tensor.data_ptr, tensors))
-        aligned = math.gcd(16, *pointers) == 16 or tuple([at % 16 == 0 for at in pointers])
-        if aligned not in starts:
-            device, dtypes = tensors[0].get_device(), tuple([x.dtype for x in tensors])
-            # The tile's sides and layers are among `values`; its warps and registers are not.
-            key = kernel.fn, tile[2:], device, dtypes, aligned, _form(values)
+        if math.gcd(_VECTOR, *pointers) == _VECTOR:
+            aligned = None  # all of them, which is the rule and is quick to see
+        else:
+            aligned = tuple([pointer % _VECTOR == 0 for pointer in pointers])
+        if aligned not in starters:
+            device = tensors[0].get_device()
+            dtypes = tuple([x.dtype for x in tensors])
+            key = kernel.fn, tile.warps, tile.registers, device, dtypes, aligned, _form(values)
             with _compiling:
                 if key not in _compiled:
                     _compiled[key] = _compile(kernel, (*tensors, *values), index, tile)
-                starts[aligned] = _starter(_compiled[key], programs, device)
-        starts[aligned](pointers + values)
+                starters[aligned] = _starter(_compiled[key], programs, device)
+        starters[aligned](pointers + values)
 
     return launch
 
 
 @functools.lru_cache(4096)
-def _constant(value: Any) -> Any:
+def _constant(value: object) -> Any:
     return tuple(map(tl.constexpr, value)) if isinstance(value, tuple) else tl.constexpr(value)
 
 
-def _form(arguments: tuple) -> tuple:
-    """What the compiler learns of each argument: a constant's value, and a number's type."""
-    return tuple(
-        [
-            x.value if type(x) is tl.constexpr else _form(x) if isinstance(x, tuple) else type(x)
-            for x in arguments
-        ]
-    )
+def _form(arguments: _Arguments) -> _Arguments:
+    """What the compiler learns of each argument: a constant's value, and a number's class."""
+    form = []
+    for argument in arguments:
+        if isinstance(argument, tl.constexpr):
+            form.append(argument.value)
+        elif isinstance(argument, tuple):
+            form.append(_form(argument))
+        else:
+            form.append(type(argument))
+    return tuple(form)
 
 
-def _compile(kernel: Any, args: tuple, index: tl.dtype, tile: _Tile) -> Any:
+class _Signature:
+    """A kernel's arguments as triton.compile wants them. A path leads to one through tuples."""
+
+    def __init__(self, int_type: str, float_type: str) -> None:
+        self.int_type = int_type
+        self.float_type = float_type
+        self.constants: dict[_Ints, object] = {}
+        self.notes: dict[_Ints, object] = {}
+
+    def type_of(self, path: _Ints, argument: Any) -> Any:
+        """Also records the argument if it is a constant, or has a known factor."""
+        if isinstance(argument, tuple):
+            types = [self.type_of((*path, place), item) for place, item in enumerate(argument)]
+            return _Layout(*types) if isinstance(argument, _Layout) else tuple(types)
+        if isinstance(argument, tl.constexpr):
+            self.constants[path] = argument.value
+            return "constexpr"
+        if isinstance(argument, Tensor):
+            if argument.data_ptr() % _VECTOR == 0:
+                self.notes[path] = [["tt.divisibility", _VECTOR]]
+            return triton.runtime.jit.mangle_type(argument)
+        if isinstance(argument, float):
+            return self.float_type
+        if hasattr(argument, "factor"):
+            self.notes[path] = [["tt.divisibility", argument.factor]]
+        return self.int_type
+
+
+def _compile(kernel: Any, arguments: _Arguments, index: tl.dtype, tile: _Tile) -> Any:
     """Triton's own launch would compile anew whenever an integer became a multiple of 16, and
     would never hear of smaller factors. This tells it just what _aligned has noted."""
-    constants, notes = {}, {}
-    float_type = "fp64" if args[0].itemsize == 8 else "fp32"
-
-    def type_of(path: tuple, arg: Any) -> Any:
-        if isinstance(arg, tuple):
-            types = [type_of((*path, place), item) for place, item in enumerate(arg)]
-            return _Layout(*types) if isinstance(arg, _Layout) else tuple(types)
-        if isinstance(arg, tl.constexpr):
-            constants[path] = arg.value
-            return "constexpr"
-        if isinstance(arg, Tensor):
-            if arg.data_ptr() % 16 == 0:
-                notes[path] = [["tt.divisibility", 16]]
-            return triton.runtime.jit.mangle_type(arg)
-        if isinstance(arg, float):  # it has the type of the sums, which follows the result's
-            return float_type
-        if hasattr(arg, "factor"):
-            notes[path] = [["tt.divisibility", arg.factor]]
-        return f"i{index.int_bitwidth}"
-
-    signature = dict(zip(kernel.arg_names, type_of((), args), strict=True))
-    source = triton.compiler.ASTSource(kernel, signature, constants, notes)
-    # A masked lane's index may wrap, which debug mode must not take for a fault.
+    result = arguments[0]
+    signature = _Signature(f"i{index.int_bitwidth}", "fp64" if result.itemsize == 8 else "fp32")
+    types = dict(zip(kernel.arg_names, signature.type_of((), arguments), strict=True))
+    source = triton.compiler.ASTSource(kernel, types, signature.constants, signature.notes)
     options = {
         "num_warps": tile.warps,
         "maxnreg": tile.registers,
         "enable_fp_fusion": True,
-        "debug": _KNOBS.debug,
+        "debug": triton.knobs.runtime.debug,
         "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
-        "sanitize_overflow": False,
+        "sanitize_overflow": False,  # a masked lane's index may wrap, which is no fault
     }
-    with warnings.catch_warnings():  # on Python 3.13, Triton 3.6 warns of its own tl.sum
-        warnings.simplefilter("ignore", DeprecationWarning)
+    with _without_deprecations():
         return triton.compile(source, options=options)
 
 
-def _starter(compiled: Any, programs: int, device: int) -> Callable:
-    """A function that starts a compiled kernel on the current stream, given a tuple of arguments.
+@contextlib.contextmanager
+def _without_deprecations() -> Iterator[None]:
+    """On Python 3.13, Triton 3.6 warns of its own tl.sum. warnings.catch_warnings would also make
+    the program's once-only warnings show again."""
+    filters = cast(list[object], warnings.filters)
+    entry = ("ignore", None, DeprecationWarning, None, 0)
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        filters.remove(entry)
+
+
+def _starter(compiled: Any, programs: int, device: int) -> _Starter:
+    """A function that starts a compiled kernel on the current stream.
 
     Calling Triton's C launcher directly saves a third of a small call's time.
     """
@@ -1448,22 +1756,30 @@ def _starter(compiled: Any, programs: int, device: int) -> Callable:
     # A profiler's or a sanitizer's kernel needs scratch memory, which only `public` allocates.
     instrumented = compiled.metadata.instrumentation_mode or compiled.metadata.profile_scratch_size
     if instrumented or not _RAW_LAUNCH:
-        return lambda args: public(*args)
-    run, stream, old = compiled.run, torch._C._cuda_getCurrentRawStream, _TRITON == (3, 6)
-    scratch, metadata = (None, None), (compiled.packed_metadata, None, None, None)
-    fixed: tuple = compiled.function, False, False  # neither a cooperative nor a dependent launch
-    fixed += (
-        scratch + metadata
-        if old
-        else (*metadata, *scratch, run.arg_annotations, run.kernel_signature)
-    )
+        return lambda arguments: public(*arguments)
 
-    def start(args: tuple) -> None:
-        enter, leave = _KNOBS.launch_enter_hook, _KNOBS.launch_exit_hook
+    launcher = compiled.run
+    current_stream = torch._C._cuda_getCurrentRawStream
+    knobs = triton.knobs.runtime
+    kernel = (compiled.function, False, False)  # neither a cooperative nor a dependent launch
+    scratch = (None, None)
+    metadata = (compiled.packed_metadata, None, None, None)  # and nothing for hooks
+    spread = _TRITON == (3, 6)  # which takes the kernel's arguments one by one
+    fixed: _Arguments
+    if spread:
+        fixed = (*kernel, *scratch, *metadata)
+    else:
+        fixed = (*kernel, *metadata, *scratch, launcher.arg_annotations, launcher.kernel_signature)
+
+    def start(arguments: _Arguments) -> None:
+        # A hook is a chain of calls, or any function that a profiler has put in its place.
+        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
         if getattr(enter, "calls", True) or getattr(leave, "calls", True):
-            public(*args)  # a profiler is listening
+            public(*arguments)
+        elif spread:
+            launcher.launch(programs, 1, 1, current_stream(device), *fixed, *arguments)
         else:
-            run.launch(programs, 1, 1, stream(device), *fixed, *(args if old else [args]))
+            launcher.launch(programs, 1, 1, current_stream(device), *fixed, arguments)
 
     return start
 
@@ -1478,10 +1794,12 @@ def _gemskit_trial(x_ptr, sizes: tl.tuple):
 def trial(x: Tensor) -> None:
     """Raises if this file cannot run on x's device."""
     global _RAW_LAUNCH
-    if x.is_cuda and (card := torch.cuda.get_device_capability(x.device)) < (7, 0):
-        raise RuntimeError(f"this GPU is sm_{card[0]}{card[1]}, and they need sm_70 or later")
+    if x.is_cuda:
+        major, minor = torch.cuda.get_device_capability(x.device)
+        if major < 7:
+            raise RuntimeError(f"this GPU is sm_{major}{minor}, and they need sm_70 or later")
     try:
-        _bind(_gemskit_trial, 1, _Tile(()), 1, sizes=(2, _ONE))(x)
+        _bind(_gemskit_trial, 1, _Tile(()), reach=1, sizes=(2, _ONE))(x)
     except (AttributeError, TypeError):
         if not _RAW_LAUNCH:
             raise

@@ -94,9 +94,6 @@ def test_real_sizes_get_tiles_that_a_gpu_can_hold():
         assert elements <= min(16384, 128 * 32 * tile.warps), tile
         if "softmax" in kernel.fn.__name__ and other == torch.float64:
             assert tile.registers is None, tile  # its sums would spill
-        if "resident" in kernel.fn.__name__:  # the layers that _whole_rows leaves unmasked
-            length = getattr(named["sizes"][1], "value", named["sizes"][1])
-            assert kernels._fit(tile.layers) // 2 * tile.sides[1] <= length, tile
 
     with mock.patch.object(kernels, "_bind", bind):
         for _ in range(3000):
@@ -150,6 +147,12 @@ def test_only_a_tiny_slice_of_a_huge_result_goes_to_aten(kept, kernels_run):
         dx = gemskit.slice_backward(dy, [1, 2**20 + 99], 1, 5, 5 + kept, 1)
     assert len(paths) == kernels_run
     assert dx[0, 5 : 5 + kept].all() and dx.sum() == kept
+
+
+def test_an_argument_that_a_kernel_lacks_is_refused():
+    kernels = gemskit._load("nvidia")
+    with pytest.raises(TypeError, match="_gemskit_trial has no parameter EXACT"):
+        kernels._bind(kernels._gemskit_trial, 1, kernels._Tile(()), 1, sizes=(2,), EXACT=True)
 
 
 def test_every_cache_is_bounded():
