@@ -17,11 +17,10 @@ import contextlib
 import dataclasses
 import faulthandler
 import functools
-import importlib
+import importlib.util
 import math
 import multiprocessing
 import os
-import platform
 import queue
 import re
 import subprocess
@@ -29,20 +28,26 @@ import sys
 import time
 import traceback
 import warnings
+import weakref
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, Verbosity, assume, given, settings
+from hypothesis import HealthCheck, Phase, Verbosity, assume, given, reject, settings
 from hypothesis import strategies as st
 from torch import bfloat16, float16, float32, float64, ones, tensor, zeros
 
 aten, inf, nan = torch.ops.aten, math.inf, math.nan
 
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"  # is_available() would break a later fork
-PLAIN_CPU = DEVICE == "cpu" and not platform.machine().startswith("riscv")
+TRITON = importlib.util.find_spec("triton")  # importing it would settle whether it interprets
+SPACEMIT = TRITON is not None and any(
+    Path(TRITON.origin).with_name("backends").joinpath(key).is_dir()
+    for key in ("spine_triton", "spacemit")
+)
+PLAIN_CPU = DEVICE == "cpu" and not SPACEMIT
 INTERPRETED = PLAIN_CPU or os.environ.get("TRITON_INTERPRET") == "1"
 gpu = pytest.mark.skipif(INTERPRETED or DEVICE != "cuda", reason="needs a GPU")
 
@@ -63,12 +68,21 @@ SEEDED = settings(
 FRESH = settings(SEEDED, max_examples=700, derandomize=False)
 
 
+class NoLongRows(pytest.skip.Exception):
+    """This copy has deleted them from kernels_nvidia.py."""
+
+
 def for_all(strategy, check, profile=None):
-    @profile or (FRESH if settings.get_current_profile_name() == "fuzz" else SEEDED)
+    if profile is None:
+        profile = FRESH if settings.get_current_profile_name() == "fuzz" else SEEDED
+
+    @profile
     @given(strategy)
     def holds(case):
-        with contextlib.suppress(pytest.skip.Exception):  # a copy may lack the long rows
+        try:
             check(case)
+        except NoLongRows:
+            reject()  # so that it does not count, and hypothesis draws another
 
     holds()
 
@@ -95,8 +109,8 @@ def set_up():
 
         # The overflow check doubles the interpreter's time, and only debug mode reads its result.
         vars(interpreter.interpreter_builder.options)["sanitize_overflow"] = False
-        executor = interpreter.GridExecutor
-        executor.__call__ = inside_storage(interpreter, quicker(interpreter, executor.__call__))
+        launch = quicker(interpreter, interpreter.GridExecutor.__call__)
+        interpreter.GridExecutor.__call__ = guarded(interpreter, launch)
     chip = gemskit._detect(DEVICE)
     return [chip] if chip in ("kunlunxin", "spacemit") else list(FLOATS)
 
@@ -113,7 +127,8 @@ def quicker(interpreter, run):
     each call of a helper, where once for each module has the same effect."""
 
     def quick_run(*args, **kwargs):
-        patch, done = interpreter._patch_lang, {}
+        patch = interpreter._patch_lang
+        done = {}
 
         def patch_once(function):
             if function.__module__ not in done:
@@ -137,35 +152,47 @@ def assert_none(wrong, problem, got=None, wanted=None):
         raise AssertionError(f"{wrong.sum()} of {math.prod(wrong.shape)} {problem}{first}")
 
 
-def inside_storage(interpreter, run):
-    """The interpreter's launch, made to fail on an access outside the kernel's tensors, or if the
-    first of them is left unfilled."""
+def guarded(interpreter, run):
+    """The interpreter's launch. Inside `served_by` it fails on an access outside the kernel's
+    tensors, or if the first of them is left unfilled."""
     import numpy
 
-    def guarded(name, mask_at, spans, log):
-        method = getattr(interpreter.InterpreterBuilder, name)
-
-        def access(builder, pointers, *args, **kwargs):
-            addresses, mask = pointers.data, args[mask_at].data.astype(bool)
-            log.append(addresses[mask])
-            inside = sum((low <= addresses) & (addresses < high) for low, high in spans)
-            assert_none(mask > inside, f"lanes of a {name} lie outside every tensor's storage")
-            return method(builder, pointers, *args, **kwargs)
-
-        return mock.patch.object(interpreter.InterpreterBuilder, name, access)
+    builder = interpreter.InterpreterBuilder
+    filled = weakref.WeakValueDictionary()  # results by id. A second launch may write a part again
 
     def guarded_run(executor, out, *args, **kwargs):
+        if not WATCHERS:
+            return run(executor, out, *args, **kwargs)
         storages = [x.untyped_storage() for x in (out, *args) if torch.is_tensor(x)]
-        spans, written = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages], []
-        with guarded("create_masked_load", 0, spans, []):
-            with guarded("create_masked_store", 1, spans, written):
-                run(executor, out, *args, **kwargs)
-        wanted = (out.data_ptr() + out.itemsize * numpy.arange(out.numel())).astype(numpy.uint64)
-        filled = numpy.isin(wanted, numpy.concatenate(written)).reshape(out.shape)
-        filled |= isinstance(kwargs.get("begin"), int)  # such a launch only writes a few again
-        assert_none(~filled, "elements were never written")
+        load, store = builder.create_masked_load, builder.create_masked_store
+        written = []
 
-    return lambda *args, **kwargs: (guarded_run if WATCHERS else run)(*args, **kwargs)
+        def check_inside(access, pointers, mask):
+            stray = mask.data.astype(bool)
+            for storage in storages:
+                first = storage.data_ptr()
+                stray &= (pointers.data < first) | (pointers.data >= first + storage.nbytes())
+            assert_none(stray, f"lanes of a {access} lie outside every tensor's storage")
+
+        def guarded_load(self, pointers, mask, *rest, **named):
+            check_inside("load", pointers, mask)
+            return load(self, pointers, mask, *rest, **named)
+
+        def guarded_store(self, pointers, values, mask, *rest, **named):
+            check_inside("store", pointers, mask)
+            written.append(pointers.data[mask.data.astype(bool)])
+            return store(self, pointers, values, mask, *rest, **named)
+
+        guards = {"create_masked_load": guarded_load, "create_masked_store": guarded_store}
+        with mock.patch.multiple(builder, **guards):
+            run(executor, out, *args, **kwargs)
+        if id(out) not in filled:
+            addresses = out.data_ptr() + out.itemsize * numpy.arange(out.numel())
+            missed = ~numpy.isin(addresses.astype(numpy.uint64), numpy.concatenate(written))
+            assert_none(missed.reshape(out.shape), "elements were never written")
+            filled[id(out)] = out
+
+    return guarded_run
 
 
 def watched(bind):
@@ -175,7 +202,8 @@ def watched(bind):
     def watched_bind(kernel, *args, **named):
         flags = [name.lower() for name in kernel.arg_names if named.get(name) is True]
         path = " ".join([kernel.fn.__name__.lstrip("_").removeprefix("gemskit_"), *flags])
-        launch, code = bind(kernel, *args, **named), kernel.fn.__code__
+        launch = bind(kernel, *args, **named)
+        code = kernel.fn.__code__
         shown = {name: value for name, value in named.items() if "layout" not in name}
 
         def watched_launch(*tensors):
@@ -196,9 +224,13 @@ def kernel_file(file):
         pytest.skip(f"this device cannot run kernels_{file}.py")
     kernels = gemskit._load(file)
     kernels._bind = watched(kernels._bind)
-    no_long_rows = f"kernels_{file}.py has no long rows, so aten serves them"
-    vars(kernels).setdefault("_plan_split", lambda *_: pytest.skip(no_long_rows))
+    if hasattr(kernels, "_ROW_PLANNERS"):
+        kernels._ROW_PLANNERS.append(no_long_rows)  # which a whole file never comes to
     return kernels
+
+
+def no_long_rows(rows):
+    raise NoLongRows("kernels_nvidia.py has no long rows, so aten serves them")
 
 
 def ops_of(file):
@@ -210,9 +242,11 @@ def served_by(file, *ops, **knobs):
     """Route calls to one kernel file, with some of its constants changed, or to "aten". Yields the
     paths run. A test that names its `ops` is skipped without them, and must launch a kernel."""
     set_up()
-    kernels, paths = None if file == "aten" else kernel_file(file), []
+    kernels = None if file == "aten" else kernel_file(file)
+    paths = []
     for op in ops:
-        if getattr(gemskit, op) and kernels and not hasattr(kernels, op):
+        getattr(gemskit, op)  # which skips the test if gemskit.py lacks it
+        if kernels and not hasattr(kernels, op):
             pytest.skip(f"kernels_{file}.py has no {op}, so aten serves it")
 
     def choose(device):
@@ -231,27 +265,49 @@ def served_by(file, *ops, **knobs):
         stack.callback(set_deterministic, torch.are_deterministic_algorithms_enabled())
         set_deterministic(True, warn_only=True)
         yield paths
-    assert paths or not (kernels and ops), "no kernel ran"
-    assert kernels or not paths, f"{paths} ran in place of aten"
+    if kernels is None:
+        assert not paths, f"{paths} ran in place of aten"
+    elif ops:
+        assert paths, "no kernel ran"
 
 
 # ---- Inputs --------------------------------------------------------------------------------------
 
-ELEMENTS, BREADTH = (2**15 + 8, 72) if INTERPRETED else (2**18, 4096)  # in all, and beside the axis
+ELEMENTS = 2**15 + 8 if INTERPRETED else 2**18  # in a tensor, at most
+BREADTH = 72 if INTERPRETED else 4096  # and beside its axis
 EDGES = [edge + side for edge in (96, 3072, 6144, 24576) for side in (-1, 0)]
 EDGES += [2**power + side for power in range(1, 17) for side in (-1, 0, 1, 8)]
-KNOBS = {  # each makes a small input take a path that otherwise needs a huge one, or a crowded GPU
-    "_SMALL": 0,
-    "_INT32_REACH": 0,
-    "_PATIENCE": 0,
-    "_multiprocessors": lambda device: 2,
-    "_RESIDENT": 256,
-    "_CACHED": 0,
-}
-NO_POLLING = {"_PATIENCE": 1} if INTERPRETED else {}  # there it is slow, and always in vain
+FROM_LOGITS = ("softmax", "log_softmax")  # the ops whose rows may be masked, or far from 0
 SPECIALS = [(), (), (-0.0,), (-inf,), (inf, nan), (inf, -inf)]
-rarely = st.sampled_from([False, False, False, True])
-nearly_always = st.sampled_from([1] * 119 + [0])  # a factor for what leaves a kernel no work if 0
+
+# Constants of kernels_nvidia.py. Lowered, each lets a small input take a path that otherwise needs
+# a huge one, or a crowded GPU. By name: its value then, and what that means.
+KNOBS = {
+    "_SMALL": (0, "every tensor counts as large, and gets vector loads and a tile of its own"),
+    "_INT32_REACH": (0, "indices are 64-bit, as past 2^31 elements"),
+    "_PATIENCE": (0, "no program waits for a late part of its row, but scans that itself"),
+    "_multiprocessors": (lambda device: 2, "the GPU has two multiprocessors, so parts are long"),
+    "_RESIDENT": (256, "a row of over 256 elements counts as long"),
+    "_CACHED": (0, "no long row fits in the cache"),
+}
+
+
+def lowered(knobs):
+    """Keywords for `served_by`."""
+    values = {"_PATIENCE": 1} if INTERPRETED else {}  # polling there is slow, and always in vain
+    for knob in knobs:
+        values[knob], _ = KNOBS[knob]
+    return values
+
+
+def one_in(count):
+    """True that often. It shrinks to False."""
+    return st.sampled_from([False] * (count - 1) + [True])
+
+
+def or_rarely_0(strategy):
+    """For what leaves a kernel no work if it is 0."""
+    return one_in(120).flatmap(lambda zero: st.just(0) if zero else strategy)
 
 
 def brief(self):
@@ -266,14 +322,15 @@ class Layout:
     """How a tensor lies in a buffer that is otherwise poison."""
 
     order: tuple = ()  # dims, outermost first
-    steps: tuple = ()
-    expanded: tuple = ()
+    steps: tuple = ()  # for each dim, its step and the padding after it
+    expanded: tuple = ()  # dims
     offset: int = 0
     negated: bool = False
     __repr__ = brief
 
     def place(self, values):
-        strides, size = [0] * values.dim(), 1
+        strides = [0] * values.dim()
+        size = 1
         for dim in reversed(self.order or range(values.dim())):
             if dim in self.expanded:
                 values = values.narrow(dim, 0, min(values.size(dim), 1)).expand(values.shape)
@@ -299,10 +356,10 @@ def layouts(draw, rank):
     steps = st.sampled_from([(1, 0), (1, 0), (1, 0), (1, 1), (1, 8), (2, 0), (3, 0)])
     return Layout(
         order=tuple(draw(st.permutations(range(rank)))),
-        steps=tuple(draw(steps) for _ in range(rank)) if rank < 4 or draw(rarely) else (),
-        expanded=tuple(dim for dim in range(rank) if draw(rarely) and draw(st.booleans())),
+        steps=tuple(draw(steps) for _ in range(rank)) if rank < 4 or draw(one_in(4)) else (),
+        expanded=tuple(dim for dim in range(rank) if draw(one_in(8))),
         offset=offset,
-        negated=draw(rarely) and draw(rarely),
+        negated=draw(one_in(16)),
     )
 
 
@@ -316,29 +373,34 @@ class Case:
     dtype: torch.dtype = float32
     layouts: tuple = ()
     special: tuple = ()  # values to sprinkle in
-    scale: float = 1.0
-    shift: float = 0.0
+    spread: float = 1.0  # the values' standard deviation,
+    shift: float = 0.0  # and their mean
     seed: int = 0
     knobs: tuple = ()
     __repr__ = brief
 
     def inputs(self):
-        generator, inputs = torch.Generator().manual_seed(self.seed), []
-        for shape, layout in zip(self.shapes, self.layouts or [Layout()] * 3, strict=False):
-            values = (
-                torch.randn(shape, generator=generator, dtype=float64) * self.scale + self.shift
-            )
-            for special in self.special:
-                masked = special == -inf and self.op.endswith("softmax")
-                share = 0.9 if masked else 1 / max([1, *shape])
-                chance = torch.rand(shape, generator=generator)
-                if masked and self.seed % 2:  # in one run, as padding is, so whole tiles are -inf
+        generator = torch.Generator().manual_seed(self.seed)
+        layouts = self.layouts or [Layout()] * len(self.shapes)
+        return [
+            layout.place(self.values(shape, generator))
+            for shape, layout in zip(self.shapes, layouts, strict=True)
+        ]
+
+    def values(self, shape, generator):
+        if not self.dtype.is_floating_point:
+            integers = torch.randint(-(2**62), 2**62, shape, generator=generator)
+            return integers.clamp(min=0).to(self.dtype)  # half are 0, for a bool's sake
+        values = torch.randn(shape, generator=generator, dtype=float64) * self.spread + self.shift
+        for special in self.special:
+            chance = torch.rand(shape, generator=generator)
+            if special == -inf and self.op in FROM_LOGITS:  # a mask, which hides most of a row
+                if self.seed % 2:  # in one run, as padding is, so that whole tiles are -inf
                     chance = chance.sort(self.options.get("dim", -1)).values
-                values[chance < share] = special
-            if not self.dtype.is_floating_point:
-                values = torch.randint(-(2**62), 2**62, shape, generator=generator).clamp(min=0)
-            inputs.append(layout.place(values.to(self.dtype)))
-        return inputs
+                values[chance < 0.9] = special
+            else:
+                values[chance < 1 / max([1, *shape])] = special
+        return values.to(self.dtype)
 
     def variant(self, number):
         """Other values at other offsets, which are aligned alike and so need no other compile."""
@@ -346,7 +408,7 @@ class Case:
             self,
             layouts=[replace(x, offset=x.offset * (2 * number + 1)) for x in self.layouts],
             special=SPECIALS[number % len(SPECIALS)],
-            scale=self.scale * 2 ** (number % 5 - 2),
+            spread=self.spread * 2 ** (number % 5 - 2),
             seed=self.seed + number * 1000003,
         )
 
@@ -360,21 +422,27 @@ def lengths(longest=ELEMENTS):
 @st.composite
 def shapes_around(draw, length, cost, ranks=(1, 5)):
     """A shape with `length` at some dim, where that axis costs `cost` elements."""
-    room, others = min(ELEMENTS // max(cost, 1), BREADTH), []
+    room = min(ELEMENTS // max(cost, 1), BREADTH)
+    others = []
     for _ in range(draw(st.integers(*ranks)) - 1):
-        size = draw(st.sampled_from([2, 3, 1, 4, 5, 8, 16, 17, 33, 64, 72, 200, 1024]))
-        others.append((size if size <= room else min(room, 3) or 1) * draw(nearly_always))
-        room //= others[-1] or 1
+        size = draw(or_rarely_0(st.sampled_from([2, 3, 1, 4, 5, 8, 16, 17, 33, 64, 72, 200, 1024])))
+        if size > room:
+            size = max(min(room, 3), 1)
+        others.append(size)
+        room //= max(size, 1)
+    shape = draw(st.permutations(others))
     last = len(others)  # the dim that has the most paths
-    others, dim = draw(st.permutations(others)), draw(st.just(last) | st.integers(0, last))
-    return [*others[:dim], length, *others[dim:]], dim - (last + 1) * draw(st.booleans())
+    dim = draw(st.just(last) | st.integers(0, last))
+    shape.insert(dim, length)
+    return shape, draw(st.sampled_from([dim, dim - len(shape)]))
 
 
 @st.composite
 def broadcasting_to(draw, shape):
-    if draw(st.sampled_from([True] * 5 + [False])):
+    if not draw(one_in(6)):
         return shape
-    return [draw(st.sampled_from([n, 1])) for n in shape[draw(st.integers(0, len(shape))) :]]
+    dropped = draw(st.integers(0, len(shape)))
+    return [draw(st.sampled_from([size, 1])) for size in shape[dropped:]]
 
 
 @st.composite
@@ -396,20 +464,22 @@ def addmv_args(draw, dtype, floats):
     length = draw(lengths(ELEMENTS // 4))
     rows, cols = draw(shapes_around(length, length, (2, 2)))[0]
     scalars = st.sampled_from([1, -2, 0.1])
-    options = {"beta": draw(scalars | st.just(0)), "alpha": draw(scalars) * draw(nearly_always)}
+    options = {"beta": draw(scalars | st.just(0)), "alpha": draw(or_rarely_0(scalars))}
     return [draw(broadcasting_to([rows])), [rows, cols], [cols]], options
 
 
 @st.composite
 def upsample_args(draw, dtype, floats):
     longest = 600 if INTERPRETED else ELEMENTS // 32
-    inputs, factor = draw(lengths(longest)), draw(st.sampled_from([0, 0, 0, 1, 2, 3, 8, 32]))
-    outputs = inputs * factor or draw(lengths(longest))
+    inputs = draw(lengths(longest))
+    factor = draw(st.sampled_from([None, None, None, 1, 2, 3, 8, 32]))
+    outputs = draw(lengths(longest)) if factor is None else inputs * factor
     scales = st.sampled_from([None, None, outputs / inputs, (outputs + 0.5) / inputs])
     scales = draw(scales | st.floats(-5, 5).map(lambda power: outputs / inputs * 3**power))
     shape, dim = draw(shapes_around(inputs, 4 * max(inputs, outputs), (3, 3)))
     shape.pop(dim)
-    return [[min(shape), max(*shape, 1), inputs]], {"output_size": [outputs], "scales": scales}
+    batch, channels = min(shape), max(*shape, 1)  # only the batch may be 0
+    return [[batch, channels, inputs]], {"output_size": [outputs], "scales": scales}
 
 
 @st.composite
@@ -430,14 +500,14 @@ def slice_backward_args(draw, dtype, floats):
     step = draw(st.sampled_from([1, 1, 2, 3, 8, None, -1, -2, 2**63 - 1]) | st.integers(1, length))
     shape = list(sizes)
     shape[dim] = len(range(length)[start:end:step])
-    assume(shape[dim] or not draw(nearly_always))
+    assume(shape[dim] > 0 or draw(one_in(120)))
     options = {"input_sizes": sizes, "dim": dim, "start": start, "end": end, "step": step}
     return [draw(broadcasting_to(shape))], options
 
 
 @st.composite
 def unfold_backward_args(draw, dtype, floats):
-    size = draw(lengths(40 if INTERPRETED else 520)) * draw(nearly_always)
+    size = draw(or_rarely_0(lengths(40 if INTERPRETED else 520)))
     step = draw(st.sampled_from([1, 2, 3, 8, 10, size or 1]) | lengths(size + 20))
     windows = draw(lengths(ELEMENTS // 16 // max(size, step)))
     length = (windows - 1) * step + size + draw(st.integers(0, step - 1))
@@ -475,8 +545,11 @@ def log_softmax_backward_reference(grad, y, dim, input_dtype=None):
 
 
 def addmv_reference(bias, mat, vec, beta=1, alpha=1):
-    bias, mat = bias if beta else zeros(()).double(), mat if alpha else mat[:, :0]
-    bias, vec = bias.expand(len(mat)), vec[: mat.size(1)]
+    if beta == 0:
+        bias = bias.new_zeros(())
+    if alpha == 0:
+        mat, vec = mat[:, :0], vec[:0]
+    bias = bias.expand(len(mat))
     terms = torch.addmv(bias.abs(), mat.abs(), vec.abs(), beta=abs(beta), alpha=abs(alpha))
     return torch.addmv(bias, mat, vec, beta=beta, alpha=alpha), terms
 
@@ -511,7 +584,7 @@ def unfold_backward_reference(grad, input_sizes, dim, size, step):
     return result, terms if size > step else None
 
 
-OPS = {
+OPS = {  # by name: a strategy for its shapes and options, and its reference
     "softmax": (softmax_args, softmax_reference),
     "softmax_backward": (softmax_backward_args, softmax_backward_reference),
     "log_softmax": (softmax_args, log_softmax_reference),
@@ -526,15 +599,19 @@ OPS = {
 
 @st.composite
 def cases(draw, op, dtype, file):
-    shapes, options = draw(OPS[op][0](dtype, FLOATS[file]))
-    wild = op.endswith("softmax") and draw(st.booleans())
+    arguments, _ = OPS[op]
+    shapes, options = draw(arguments(dtype, FLOATS[file]))
+    spread, shift = 1.0, 0.0
+    if op in FROM_LOGITS and draw(st.booleans()):
+        spread = draw(st.sampled_from([30.0, 1e3]))
+        shift = draw(st.sampled_from([0.0, -3e4, 3e4 if dtype == float16 else 1e7]))
     knobs = [knob for knob in KNOBS if file == "nvidia" and draw(st.booleans())]
     return Case(
         op, shapes, options, dtype,
         layouts=tuple(draw(layouts(len(shape))) for shape in shapes),
         special=draw(st.sampled_from(SPECIALS)),
-        scale=draw(st.sampled_from([30.0, 1e3])) if wild else 1.0,
-        shift=draw(st.sampled_from([0.0, -3e4, 3e4 if dtype == float16 else 1e7])) * wild,
+        spread=spread,
+        shift=shift,
         seed=draw(st.integers(0, 2**32)),
         knobs=tuple(knobs),
     )  # fmt: skip
@@ -554,10 +631,12 @@ def assert_right(result, expected, terms, sum_error=16 * 2**-23):
     assert result.shape == expected.shape, f"the result has {result.shape}, not {expected.shape}"
     if terms is None:
         return assert_same(result, expected.to(result.dtype))
-    result, info = result.cpu(), torch.finfo(result.dtype)
+    result = result.cpu()
+    info = torch.finfo(result.dtype)
     rounding = 1.0 if INTERPRETED and result.dtype == bfloat16 else 0.501  # there it truncates
     bound = rounding * info.eps * expected.abs() + sum_error * terms
-    bound += info.tiny * (info.eps if result.dtype == float16 else 1)
+    # Subnormal values may be flushed to 0, but float16's are normal in the float32 of the sums.
+    bound += info.tiny * info.eps if result.dtype == float16 else info.tiny
     same = (result == expected.to(result.dtype)) | (result.isnan() & expected.isnan())
     at_most = (expected + expected.sign() * sum_error * terms).to(result.dtype)
     same |= expected.isfinite() & result.isinf() & (result == at_most)  # on the brink of overflow
@@ -578,7 +657,7 @@ def check(case, file, inputs=None):
         lines = [
             f"kernels_{file}.py fails gemskit.{case.op}(*inputs, **{case.options})",
             *(f"  input   {describe(x)}" for x in inputs),
-            f"  knobs   {case.knobs}",
+            *(f"  knob    {knob} is lowered: {KNOBS[knob][1]}" for knob in case.knobs),
             *(f"  kernel  {launch}" for launch in dict.fromkeys(LAUNCHES)),
             f"{type(cause).__name__}: {cause}",
             *re.findall(r'.*kernels_\w+.py", line.*\n.*', traceback.format_exc()),
@@ -604,20 +683,26 @@ def describe(x):
     return f"{x.dtype}, shape {tuple(x.shape)}, strides {x.stride()}, offset {x.storage_offset()}"
 
 
+def has_work(case, inputs, expected):
+    """Whether a call leaves a kernel anything to do."""
+    options = case.options
+    if any(x.numel() == 0 for x in (expected, *inputs)):
+        return False
+    if case.op == "slice_backward":
+        kept = slice(options["start"], options["end"], options["step"])
+        return len(range(expected.size(options["dim"]))[kept]) > 0
+    return options.get("alpha") != 0 and options.get("size") != 0
+
+
 def check_call(case, file, inputs):
     """Everything that holds for every call."""
     before = [x.resolve_neg().to("cpu", copy=True) for x in inputs]
     wide = [x.double() if x.is_floating_point() else x for x in before]
-    expected, terms = OPS[case.op][1](*wide, **case.options)
+    _, reference = OPS[case.op]
+    expected, terms = reference(*wide, **case.options)
 
-    empty = not all(x.numel() for x in (expected, *inputs))
-    empty |= 0 in (case.options.get("alpha"), case.options.get("size"))
-    if case.op == "slice_backward":
-        start, end, step = (case.options[name] for name in ("start", "end", "step"))
-        empty |= not range(expected.size(case.options["dim"]))[start:end:step]
-    knobs = {"_PATIENCE": 1} if INTERPRETED else {}  # polling there is slow, and always in vain
-    knobs |= {knob: KNOBS[knob] for knob in case.knobs}
-    with served_by(file, *[] if empty else [case.op], **knobs) as paths:
+    must_launch = [case.op] if has_work(case, inputs, expected) else []
+    with served_by(file, *must_launch, **lowered(case.knobs)) as paths:
         op = functools.partial(getattr(gemskit, case.op), *inputs, **case.options)
         result = op()
         if not INTERPRETED:  # this one takes the cached launch, and may order its programs anew
@@ -663,21 +748,23 @@ def rows_among_others(draw, op, dtype):
         op, [[rows, length]], {}, dtype,
         layouts=(Layout(steps=((1, 0), gaps), offset=draw(st.sampled_from([0, 1]))),),
         special=draw(st.sampled_from([(), (), (), (-inf,), (nan,)])),
-        scale=draw(st.sampled_from([1.0, 4.0, 30.0])),
+        spread=draw(st.sampled_from([1.0, 4.0, 30.0])),
         seed=draw(st.integers(0, 2**32)),
         knobs=tuple(knob for knob in ("_SMALL", "_INT32_REACH") if draw(st.booleans())),
     )  # fmt: skip
     room = min(16384, most * length // rows) - length
     padding = draw(st.just(0) | lengths(room)) if room > 0 else 0
-    return case, draw(st.integers(0, rows - 1)), padding, length <= 16384 and draw(st.booleans())
+    widened = draw(st.booleans()) if length <= 16384 else False
+    return case, draw(st.integers(0, rows - 1)), padding, widened
 
 
-def check_bits(case, place, padding=0, widened=False, **knobs):
-    [x], knobs = case.inputs(), knobs | ({"_PATIENCE": 1} if INTERPRETED else {})
-    with served_by("nvidia", case.op, **knobs):
-        op = getattr(gemskit, case.op)
+def check_bits(case, place, padding=0, widened=False, knobs=()):
+    """`knobs` are lowered for both calls, and the case's own only for the batch."""
+    [x] = case.inputs()
+    op = functools.partial(getattr(gemskit, case.op), **case.options)
+    with served_by("nvidia", case.op, **lowered(knobs)):
         alone = op(x[place].float() if widened else x[place].clone())
-    with served_by("nvidia", case.op, **knobs, **{knob: KNOBS[knob] for knob in case.knobs}):
+    with served_by("nvidia", case.op, **lowered([*knobs, *case.knobs])):
         padded = torch.nn.functional.pad(x, (0, padding), value=-inf) if padding else x
         among_others = op(padded, dtype=alone.dtype)[place, : len(alone)]
     assert_same(among_others, alone)
@@ -688,11 +775,11 @@ def check_bits(case, place, padding=0, widened=False, **knobs):
 @pytest.mark.parametrize("op", ["softmax", "log_softmax"])
 def test_a_row_has_the_same_bits_wherever_it_stands(op, dtype):
     for_all(rows_among_others(op, dtype), lambda example: check_bits(*example))
-    check_bits(Case(op, [[3, 1000]], {}, dtype, scale=4.0), 2, padding=37, widened=True)
+    check_bits(Case(op, [[3, 1000]], {}, dtype, spread=4.0), 2, padding=37, widened=True)
     for length in 25000, 25001:  # two rows of the second are peeled differently
         long = Case(op, [[2, length]], {}, dtype)
         check_bits(long, 1)
-        check_bits(long, 1, _multiprocessors=KNOBS["_multiprocessors"])
+        check_bits(long, 1, knobs=["_multiprocessors"])
 
 
 @st.composite
@@ -706,7 +793,7 @@ def certain_tokens(draw, floats):
 
 
 def check_certain(file, x, certain):
-    with served_by(file, "softmax", "log_softmax", **NO_POLLING):
+    with served_by(file, "softmax", "log_softmax", **lowered([])):
         p, log_p = gemskit.softmax(x.to(DEVICE)), gemskit.log_softmax(x.to(DEVICE))
     assert p.max() <= 1 and log_p.max() <= 0, f"{p.max()} and {log_p.max()} for {describe(x)}"
     if certain:
@@ -842,7 +929,8 @@ def test_every_path(file, row):
     if case.dtype not in FLOATS[file]:
         case = replace(case, dtype=float16)
     paths = [taken.replace(" log", "").replace(" exact", "") for taken in check(case, file)]
-    assert file != "nvidia" or path in paths, f"it took {paths}, not {path!r}"
+    if file == "nvidia":
+        assert path in paths, f"it took {paths}, not {path!r}"
 
 
 DIFFERENTIATED = [
@@ -885,7 +973,8 @@ def test_widening_has_no_cast_pass_forward_or_backward(file, op):
 
 # ---- Inputs that have broken other kernels -------------------------------------------------------
 
-LOW, RAMP = torch.finfo().min, torch.arange(4.0).view(1, 1, 4)
+LOW = torch.finfo().min
+RAMP = torch.arange(4.0).view(1, 1, 4)
 CANCELLING = tensor([8.0, -8]).repeat_interleave(2**14).half()  # each half overflows float16
 KNOWN = [  # op, arguments, keywords, result
     ("softmax", [zeros(3, 2), 0], {}, [[1 / 3] * 2] * 3),
@@ -946,14 +1035,13 @@ KNOWN = [  # op, arguments, keywords, result
 
 def on_device(args):
     """With the same strides, which `to` does not keep for an expanded tensor."""
-    return [
-        torch.empty(0, dtype=x.dtype, device=DEVICE).set_(
-            x.new_empty(0).set_(x.untyped_storage()).to(DEVICE, copy=True), 0, x.shape, x.stride()
-        )
-        if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_meta
-        else x
-        for x in args
-    ]
+    moved = []
+    for x in args:
+        if torch.is_tensor(x) and x.layout == torch.strided and not x.is_meta:
+            storage = x.new_empty(0).set_(x.untyped_storage()).to(DEVICE, copy=True)
+            x = storage.as_strided(x.shape, x.stride(), 0)
+        moved.append(x)
+    return moved
 
 
 @each_row(KNOWN, lambda row: row[0])
@@ -964,7 +1052,8 @@ def test_known_answer(file, row):
         pytest.skip("aten's backward is not its forward's transpose here")
     empty = keywords.get("alpha") == 0 or any(torch.is_tensor(x) and not x.numel() for x in args)
     by_aten = args[0].dtype == float64 and float64 not in FLOATS.get(file, [])
-    with served_by(file, *[] if empty or by_aten else [op]):
+    must_launch = [] if empty or by_aten else [op]
+    with served_by(file, *must_launch):
         result = getattr(gemskit, op)(*on_device(args), **keywords).cpu()
     expected = tensor(expected, dtype=result.dtype)
     torch.testing.assert_close(result, expected, rtol=1e-6, atol=0, equal_nan=True)
@@ -1022,7 +1111,8 @@ def need_16_gib():
 def test_either_side_of_2_to_the_31_elements(file, rows):
     need_16_gib()
     x = zeros(rows, 1024, dtype=float16, device=DEVICE)
-    ramp, ops = torch.arange(1024, device=DEVICE).half() % 4, ops_of(file)
+    ramp = torch.arange(1024, device=DEVICE).half() % 4
+    ops = ops_of(file)
     with served_by(file, *ops):
         if "softmax" in ops:
             assert (gemskit.softmax(x)[-1] == 1 / 1024).all()
@@ -1260,7 +1350,8 @@ def where_it_runs(request):
         torch.manual_seed(0)
         request.addfinalizer(torch.cuda.empty_cache)
     else:
-        child, name = request.getfixturevalue("gemskit_process"), request.function.__name__
+        child = request.getfixturevalue("gemskit_process")
+        name = request.function.__name__
         request.node.obj = lambda **arguments: ask(child, f"{name}(**{arguments})")
 
 
@@ -1328,7 +1419,8 @@ def fuzz_one_core(jobs, seconds, reports):
                 deadline = time.monotonic() + SHRINKING
             failure = traceback.format_exc()
             raise
-        deadline = deadline or time.monotonic() + seconds
+        if deadline is None:  # the first example pays for starting up
+            deadline = time.monotonic() + seconds
 
     each = [st.tuples(st.just(file), cases(op, dtype, file)) for file, op, dtype in jobs]
     endless = settings(
@@ -1346,30 +1438,38 @@ def fuzz_one_core(jobs, seconds, reports):
 def fuzz(jobs, seconds, cores):
     """Returns what went wrong, if anything. A core keeps to a few jobs, to reuse its compiles."""
     context = multiprocessing.get_context("spawn")
-    reports, workers = context.Queue(), []
+    reports = context.Queue()
+    workers = []
     for core in range(cores):
-        first, last = len(jobs) * core // cores, len(jobs) * (core + 1) // cores
+        first = len(jobs) * core // cores
+        last = len(jobs) * (core + 1) // cores
         arguments = (jobs[first : max(last, first + 1)], seconds, reports)
         workers.append(context.Process(target=fuzz_one_core, args=arguments, daemon=True))
         workers[-1].start()
 
-    passed, reached = collections.Counter(), collections.Counter()
-    start, shown, launched = time.time(), 0, 0
+    passed = collections.Counter()  # examples, by file
+    reached = collections.Counter()  # and by path
+    launched = 0
+    start = time.time()
+    shown = 0  # seconds
     while any(worker.is_alive() for worker in workers) or not reports.empty():
         with contextlib.suppress(queue.Empty):
-            if isinstance(report := reports.get(timeout=0.2), str):
+            report = reports.get(timeout=0.2)
+            if isinstance(report, str):
                 return report
             file, paths = report
             passed[file] += 1
-            launched += bool(paths)
+            if paths:
+                launched += 1
             reached.update(f"{file} {path}" for path in set(paths))
         if any(worker.exitcode for worker in workers):
             break
         if time.time() - start > shown + 5:
             shown += 5
             print(f"{shown} s: {passed.total()} examples passed", flush=True)
-    if crashes := [worker.exitcode for worker in workers if worker.exitcode]:
-        return f"A worker ended with {crashes[0]}"
+    for worker in workers:
+        if worker.exitcode:
+            return f"A worker ended with {worker.exitcode}"
     for path, count in sorted(reached.items()):
         print(f"{count:8} {path}")
     print(f"{passed.total()} examples passed, and {launched} launched a kernel: {dict(passed)}")
@@ -1385,18 +1485,22 @@ def main():
     args = parser.parse_args()
     if args.call:
         calls = map(str.strip, sys.stdin) if args.call == "-" else [args.call]
-        sys.exit(sum(not answer(call) for call in calls) > 0)
+        passed = [answer(call) for call in calls]
+        sys.exit(0 if all(passed) else 1)
 
-    ops = {file: ops_of(file) for file in FILES if file in set_up() and args.file in (None, file)}
+    files = [file for file in FILES if file in set_up() and args.file in (None, file)]
     jobs = [
-        job for job in EVERYTHING if job[1] in ops.get(job[0], []) and args.op in (None, job[1])
+        (file, op, dtype)
+        for file, op, dtype in EVERYTHING
+        if file in files and op in ops_of(file) and args.op in (None, op)
     ]
     if not jobs:
         parser.error(f"no kernel file that runs here has {args.op or 'an op'}")
     if not 0 < args.seconds < inf or (args.cores is not None and args.cores < 1):
         parser.error("seconds and --cores must be positive")
-    room = torch.cuda.mem_get_info()[0] // 2**30 if DEVICE == "cuda" else inf
-    sys.exit(fuzz(jobs, args.seconds, args.cores or max(1, min(os.cpu_count(), room))))
+    free_gib = torch.cuda.mem_get_info()[0] // 2**30 if DEVICE == "cuda" else inf
+    cores = args.cores or max(1, min(os.cpu_count(), free_gib))
+    sys.exit(fuzz(jobs, args.seconds, cores))
 
 
 if __name__ == "__main__":

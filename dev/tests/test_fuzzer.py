@@ -1,5 +1,6 @@
 """A planted fault of each kind gets a report that explains it, and ends in a test that shows it."""
 
+import dataclasses
 import importlib.util
 import re
 import shutil
@@ -61,6 +62,13 @@ def test_a_report_explains_its_fault_and_ends_in_a_test(tmp_path, fault):
     pasted["test_slice_backward_as_fuzzed"]()
     with planted, pytest.raises(AssertionError, match=explanation):
         pasted["test_slice_backward_as_fuzzed"]()
+
+
+def test_a_report_says_what_a_lowered_knob_means():
+    case = dataclasses.replace(CASE, knobs=("_INT32_REACH",))
+    with mock.patch.object(test_gemskit, "check_call", side_effect=AssertionError):
+        with pytest.raises(AssertionError, match="_INT32_REACH is lowered: indices are 64-bit"):
+            check(case, "nvidia")
 
 
 def test_the_fuzzer_finds_a_fault_and_its_test_passes_once_that_is_mended(tmp_path):

@@ -61,7 +61,7 @@ def load(path):
     with mock.patch.dict(sys.modules, trimmed=(module := importlib.util.module_from_spec(spec))):
         spec.loader.exec_module(module)
     needed = set(globals_read(compile(path.read_text(), path, "exec")))
-    assert needed - vars(module).keys() - vars(builtins).keys() <= {"_plan_split"}  # it looks first
+    assert needed - vars(module).keys() - vars(builtins).keys() == set()
     return module
 
 
