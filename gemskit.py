@@ -2,21 +2,20 @@
 """gemskit: Triton kernels with the answers of aten, which is PyTorch's own library of ops.
 
 Copy this file and the one for your device (kernels_nvidia.py, kernels_kunlunxin.py or
-kernels_spacemit.py) into one folder. `python gemskit.py` checks the copy.
+kernels_spacemit.py) into one folder.
 
-    from gemskit import softmax, use_gems
+    from gemskit import softmax
 
-    probs = softmax(logits, -1)     # call an op yourself,
-    with use_gems() as served:      # or turn on "the switch": torch's own calls reach the kernels
-        model(batch).backward()
-    print(served)                   # how many did, by op
+    probs = softmax(logits, -1)
 
 The functions, in the order of their sections. Each docstring says where it differs from aten.
 
     backend(device_or_tensor)
 
-    softmax(input, dim=-1, half_to_float=False, *, dtype=None)
-    log_softmax(input, dim=-1, half_to_float=False, *, dtype=None)
+    log_prob(input, index, dim=-1, *, scale=1.0, ignore_index=-100)
+
+    softmax(input, dim=-1, half_to_float=False, *, dtype=None, scale=1.0)
+    log_softmax(input, dim=-1, half_to_float=False, *, dtype=None, scale=1.0)
     softmax_backward(grad_output, output, dim, input_dtype=None)
     log_softmax_backward(grad_output, output, dim, input_dtype=None)
 
@@ -35,23 +34,27 @@ The functions, in the order of their sections. Each docstring says where it diff
     disable()
     use_gems(ops=None, *, include=None, exclude=None)
 
+Those three are "the switch": inside `with use_gems():`, torch's own calls reach the kernels.
+
+`python gemskit.py` runs the self-check, which compares each op with aten on this machine.
+
 Each op takes any strides, returns a contiguous result, has gradients of any order, and gives the
-same bits on every run. Sums run in float32 (float64 for float64) and are rounded once. Bad input
-raises before anything is written.
+same bits on every run. Sums are at least as exact as in float32 (float64 for float64), and are
+rounded once. Bad input raises before anything is written.
 
 aten serves the devices, dtypes, ops and calls that no kernel file takes, as well as torch.func,
 forward-mode AD, jit.trace and tensor subclasses, and the values are then aten's, rounding included.
 torch.compile gets aten's op wherever it can safely fuse that with its neighbours; call
-torch.ops.gemskit.<name> there to insist on the kernel.
+torch.ops.gemskit.<name> there to insist on the kernel. It does not get to rewrite a softmax as
+fused attention, which it does wrongly; for that, call F.scaled_dot_product_attention.
 
 An accelerator whose kernels cannot start gets aten and one warning. Set these before a first call:
 
     GEMSKIT_BACKEND=nvidia|kunlunxin|spacemit|aten    force the choice; failing is then an error
     TRITON_INTERPRET=1                                run the kernels on a CPU, slowly
 
-A caller can stop reading here. Below is a shared top in five parts, then a section for each op,
-the switch and the self-check. Those sections need only the top, so delete any that you do not want,
-with what this manual says of it. Without the self-check, running this file checks nothing.
+A caller can stop reading here. Below is a shared top, and then sections that can be deleted, each
+with what this manual says of it.
 """
 
 import collections
@@ -94,9 +97,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 #   _apply            Function's base class has the real `apply`    importing fails
 #   _free_namespace   iterating torch.ops.<name> lists its ops      a second copy fails to import
 #   _in_make_fx       the module fx.experimental.proxy_tensor       a pre-dispatch trace has no op
-#   _fused_softmax    a SymInt's .node.expr, before torch 2.12      (those torches are fixed)
-#   the switch        dropping a Library removes its overrides      they stay, and pass calls on
-#                     the words of one error and of one warning     they reach the caller
+#   _fused_softmax    a SymInt's .node.expr, before torch 2.12      (they no longer change)
+#   the switch, in    dropping a Library removes its overrides      they stay, and pass calls on
+#   a copy with one   the words of one error and of one warning     they reach the caller
 #
 # With a stand-in, calls go to aten or take longer on the host.
 
@@ -219,7 +222,7 @@ def _interpreted() -> bool:
 def _detect(device_type: str) -> str | None:
     """Kunlunxin's tensors say cuda and SpacemiT's say cpu, so Triton's backend breaks the tie."""
     if device_type == "cuda" and not torch.version.hip:
-        import triton  # only here, since a plain CPU needs none
+        import triton  # only now, since importing gemskit must not need it
 
         target = triton.runtime.driver.active.get_current_target()
         if target.warp_size == 1:  # its backend may be called xpu, cuda or whatever the user sets
@@ -319,6 +322,7 @@ def _on_device(device: torch.device, launch: _Launcher) -> _Launcher:
 _Tensors: TypeAlias = Sequence[Tensor]
 _Options: TypeAlias = tuple[Any, ...]
 _Gradients: TypeAlias = tuple[Tensor | None, ...]  # one for each of an op's tensors
+_Result: TypeAlias = Any  # what an op's schema says: a tensor, or a tuple of them
 _Context: TypeAlias = Any  # autograd's ctx, which takes any attribute
 
 
@@ -332,19 +336,29 @@ class _Call:
     # The result.
     shape: Sequence[int]
     dtype: torch.dtype
-    # The ways to compute it.
-    kernel: Callable[[_Planner], _LauncherOrNone]  # asks the kernel file's planner
-    aten: Callable[[], Tensor]
-    compiled: Callable[[], Tensor]  # what torch.compile gets
+    # The ways to compute it, contiguous.
+    make_launcher: Callable[[_Planner], _LauncherOrNone]  # by calling a kernel file's planner
+    aten: Callable[[], _Result]
+    compiled: Callable[[], _Result]  # what torch.compile gets
 
 
 @dataclasses.dataclass(frozen=True)
 class _Op:
-    tensors: int  # how many of its arguments are tensors
     describe: Callable[..., _Call]  # (*tensors, *options)
+    allocate: Callable[[Tensor, Sequence[int], torch.dtype], _Result]  # beside its first tensor
     save: Callable[..., None]  # (ctx, result, *tensors): keeps what `gradient` will read
     gradient: Callable[..., _Gradients]  # (ctx, the result's gradient)
-    registered: Callable[..., Tensor]  # torch.ops.gemskit.<name>
+    registered: Callable[..., _Result]  # torch.ops.gemskit.<name>
+
+
+@dataclasses.dataclass(frozen=True)
+class _Node:
+    """What autograd needs of a call. It holds no tensor. A gradient finds it as ctx.node."""
+
+    op: _Op
+    options: _Options
+    compute: Callable[[_Tensors], _Result]  # the forward
+    call_op: Callable[[str, _Tensors, _Options], _Result]  # for the gradient; it works as `_run`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -359,13 +373,17 @@ class _Plan:
     launch: _Launcher
     spans: Sequence[tuple[int, int, int]]  # for each tensor with elements: place, _span, itemsize
 
-    def run(self, tensors: _Tensors) -> Tensor:
+    def run(self, tensors: _Tensors) -> _Result:
         if self.like_input:  # a microsecond quicker
             result = torch.empty_like(tensors[0])
         else:
-            result = tensors[0].new_empty(size=self.shape, dtype=self.dtype)
+            result = self.op.allocate(tensors[0], self.shape, self.dtype)
         self.launch(result, *tensors)
         return result
+
+    @functools.cached_property
+    def node(self) -> _Node:
+        return _Node(self.op, self.options, compute=self.run, call_op=_run)
 
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -376,7 +394,7 @@ _plans: dict[tuple[object, ...], _Plan | None] = {}  # None for the calls that a
 
 
 @torch.fx.wrap
-def _run(name: str, tensors: _Tensors, options: _Options) -> Tensor:
+def _run(name: str, tensors: _Tensors, options: _Options) -> _Result:
     route = _route(tensors)
     if route == "kernel":
         plan = _plan(name, tensors, options)
@@ -385,20 +403,20 @@ def _run(name: str, tensors: _Tensors, options: _Options) -> Tensor:
     elif route == "autograd":
         plan = _plan(name, tensors, options)
         if plan is not None:
-            return _apply(*tensors, plan.run, plan.op, plan.options, _run)
+            return _apply(*tensors, plan.node)
     elif route == "dispatcher":
         call = _OPS[name].describe(*tensors, *options)
         if _in_dynamo():
-            return call.compiled().contiguous()
+            return call.compiled()
         return _run_registered(name, call.tensors, call.options)
     return _quietly(_run_aten, name, tensors, options)
 
 
-def _run_aten(name: str, tensors: _Tensors, options: _Options) -> Tensor:
-    return _OPS[name].describe(*tensors, *options).aten().contiguous()
+def _run_aten(name: str, tensors: _Tensors, options: _Options) -> _Result:
+    return _OPS[name].describe(*tensors, *options).aten()
 
 
-def _run_registered(name: str, tensors: _Tensors, options: _Options) -> Tensor:
+def _run_registered(name: str, tensors: _Tensors, options: _Options) -> _Result:
     return _OPS[name].registered(*tensors, *options)
 
 
@@ -419,7 +437,7 @@ def _route(tensors: _Tensors) -> Literal["kernel", "autograd", "dispatcher", "at
         return "dispatcher"
     if has_torch_function(tensors) and _in_make_fx():  # with pre_dispatch=True
         return "dispatcher"
-    needs_gradient = False
+    requires_grad = False
     for x in tensors:
         # The dispatcher copes with what is lazily negated, or has no data: an empty or meta tensor,
         # or the zeros that autograd passes without allocating them.
@@ -429,8 +447,8 @@ def _route(tensors: _Tensors) -> Literal["kernel", "autograd", "dispatcher", "at
         except RuntimeError:  # it has no storage: sparse, or batched by autograd
             return "dispatcher"
         if x.requires_grad:
-            needs_gradient = torch.is_grad_enabled()
-    return "autograd" if needs_gradient else "kernel"
+            requires_grad = True
+    return "autograd" if requires_grad and torch.is_grad_enabled() else "kernel"
 
 
 def _plan(name: str, tensors: _Tensors, options: _Options) -> _Plan | None:
@@ -443,22 +461,22 @@ def _plan(name: str, tensors: _Tensors, options: _Options) -> _Plan | None:
             elif isinstance(option, _SHAPES):
                 parts.append(tuple(map(operator.index, option)))
             else:  # with its type, or 5.0 would pass for a 5 seen before
-                parts += type(option), option
+                parts += (type(option), option)
         for x in tensors:
-            parts += x.shape, x.stride(), x.dtype, x.device
+            parts += (x.shape, x.stride(), x.dtype, x.device)
         key = tuple(parts)
-        plan = _plans.get(key)
+        plan = _plans.get(key, "new")
     except (RuntimeError, TypeError):  # shapeless or unhashable: the op says what is wrong
         return _make_plan(name, tensors, options)
 
-    if plan is not None:
-        # The one check whose answer the key does not hold. It is _cut_short, with less to compute.
+    if type(plan) is _Plan:
+        # Storage can shrink between calls, so check it again: _cut_short, with less to compute.
         for place, span, itemsize in plan.spans:
             x = tensors[place]
             if x.untyped_storage().nbytes() < (x.storage_offset() + span) * itemsize:
                 return None  # on aten's route, the op's checks then raise
         return plan
-    if key in _plans:
+    if plan is None:
         return None
 
     plan = _make_plan(name, tensors, options)
@@ -475,47 +493,49 @@ def _make_plan(name: str, tensors: _Tensors, options: _Options) -> _Plan | None:
     call = op.describe(*tensors, *options)
     first = tensors[0]
     _, file = _choose(first.device)
-    if file is None or not hasattr(file, name):
+    planner = getattr(file, name, None)
+    if file is None or planner is None:
         return None
     if first.dtype not in file.DTYPES or call.dtype not in file.DTYPES:
         return None
-    launch = call.kernel(getattr(file, name))
+    launch = call.make_launcher(planner)
     if launch is None:
         return None
     same_form = call.shape == first.shape and call.dtype == first.dtype
+    dense = first.is_contiguous() and min(first.shape, default=0) > 1  # a dim of 1 has any stride
     return _Plan(
         op=op,
         options=call.options,
         shape=call.shape,
         dtype=call.dtype,
-        # A dim of 1 may have any stride, even in a contiguous tensor.
-        like_input=same_form and first.is_contiguous() and 1 not in first.shape,
+        like_input=same_form and dense,
         launch=_on_device(first.device, launch),
         spans=[(place, _span(x), x.itemsize) for place, x in enumerate(tensors) if x.numel()],
     )
 
 
 class _Gemskit(torch.autograd.Function):
-    """Any op's place in autograd's graph. The op's `gradient` finds the checked options in
-    ctx.options, and calls other ops through ctx.run, which works as `_run` does."""
+    """Any op's node in autograd's graph. It takes the op's tensors, and then its _Node."""
 
     @staticmethod
-    def forward(ctx: _Context, *args: Any) -> Tensor:
-        *tensors, compute, ctx.op, ctx.options, ctx.run = args
-        result = compute(tensors)
-        ctx.op.save(ctx, result, *tensors)
+    def forward(ctx: _Context, *args: Any) -> _Result:
+        *tensors, node = args
+        ctx.node = node
+        result = node.compute(tensors)
+        node.op.save(ctx, result, *tensors)
         return result
 
     @staticmethod
     def backward(ctx: _Context, *grads: Tensor) -> _Gradients:
-        return *ctx.op.gradient(ctx, *grads), None, None, None, None
+        of_tensors = ctx.node.op.gradient(ctx, *grads)
+        return *of_tensors, None  # the _Node has no gradient
 
 
-# _Gemskit.apply, less microseconds of Python for the sake of torch.func, which never comes here.
+# _Gemskit.apply is a slow wrapper around this one, for torch.func, which never comes here.
 _apply = super(torch.autograd.Function, _Gemskit).apply  # type: ignore[attr-defined]
 
 
-def _quietly(function: Callable[..., Tensor], *args: object) -> Tensor:
+def _quietly(function: Callable[..., _Result], *args: object) -> _Result:
     """jit.trace would warn of each size that the checks compare, though the trace holds none."""
     if not _in_jit_trace():
         return function(*args)
@@ -552,30 +572,35 @@ _our_ops = getattr(torch.ops, _namespace)
 _library = torch.library.Library(_namespace, "FRAGMENT")
 
 
+def _empty(beside: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return beside.new_empty(size=shape, dtype=dtype)  # torch parses sizes sooner by keyword
+
+
 def _define(
     schema: str,
     tensors: int,
     describe: Callable[..., _Call],
     save: Callable[..., None],
     gradient: Callable[..., _Gradients],
+    allocate: Callable[[Tensor, Sequence[int], torch.dtype], _Result] = _empty,
 ) -> None:
     """Add an op to _OPS, and as torch.ops.gemskit.<name>. Exported programs rely on its schema."""
     name = _library.define(schema)
     registered = getattr(_our_ops, name).default
-    op = _Op(tensors, describe, save, gradient, registered)
+    op = _Op(describe, allocate, save, gradient, registered)
 
-    def on_fakes(*args: Any) -> Tensor:
+    def on_fakes(*args: Any) -> _Result:
         call = describe(*args)
-        return args[0].new_empty(call.shape, dtype=call.dtype)
+        return allocate(args[0], call.shape, call.dtype)
 
     @_uncompiled
-    def on_data(*args: Any) -> Tensor:
+    def on_data(*args: Any) -> _Result:
         inputs, options = args[:tensors], args[tensors:]
         plan = _plan(name, inputs, options)
         return _run_aten(name, inputs, options) if plan is None else plan.run(inputs)
 
     @_uncompiled
-    def with_autograd(keys: torch.DispatchKeySet, *args: Any) -> Tensor:
+    def with_autograd(keys: torch.DispatchKeySet, *args: Any) -> _Result:
         """torch.library.register_autograd would silently drop a forward-mode tangent."""
         inputs, options = args[:tensors], args[tensors:]
         # Our gradients run only backward, and do not conjugate.
@@ -583,13 +608,13 @@ def _define(
             return _run_aten(name, inputs, options)
         keys_below_autograd = keys.remove(keys.highestPriorityTypeId())
 
-        def compute(inputs: _Tensors) -> Tensor:
+        def compute(inputs: _Tensors) -> _Result:
             return registered.redispatch(keys_below_autograd, *inputs, *options)
 
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
             return compute(inputs)
         # A compiler traces the gradient with fake tensors, which `_run` would send to aten.
-        return _apply(*inputs, compute, op, describe(*args).options, _run_registered)
+        return _apply(*inputs, _Node(op, describe(*args).options, compute, call_op=_run_registered))
 
     _library.impl(name, on_data, "CompositeExplicitAutograd")
     _library.impl(name, with_autograd, "Autograd", with_keyset=True)
@@ -602,7 +627,7 @@ def _define(
 # An argument that is not yet checked has the type `object`. A checked int or float may also be a
 # compiler's symbol for one.
 
-_NARROW = (torch.float16, torch.bfloat16, torch.float32)  # kernels sum these in float32
+_UP_TO_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32)  # kernels sum these in float32
 
 
 def _check_tensors(**tensors: Tensor) -> None:
@@ -651,6 +676,23 @@ def _integer(name: str, value: object) -> int:
     return operator.index(value)
 
 
+def _number(name: str, value: object) -> Any:
+    """An int, a float or a complex."""
+    if isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
+        return value
+    if not hasattr(value, "item"):  # as a tensor has, and a number of numpy's
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if isinstance(value, Tensor):
+        tangent = forward_ad.unpack_dual(value).tangent
+        if (value.requires_grad and torch.is_grad_enabled()) or tangent is not None:
+            raise TypeError(f"{name} must be a number: as a tensor it would get no gradient")
+        if _in_jit_trace():  # there a size is a tensor, and stays a variable only as one
+            return value.squeeze()
+    item: Any = value.item()
+    is_long_double = type(item) is type(value)  # numpy's item() returns one unchanged
+    return float(item) if is_long_double else _number(name, item)
+
+
 def _axis(dim: object, rank: int) -> int:
     """`dim`, counted from the front."""
     rank = max(rank, 1)  # a 0-d tensor has one axis, as in aten
@@ -664,20 +706,234 @@ def _autocasts(x: object) -> bool:
     """Whether autocast would recast it for aten's op. On a CPU it changes none of these ops."""
     if not torch.is_autocast_enabled():
         return False
-    return isinstance(x, Tensor) and x.is_cuda and x.dtype in _NARROW
+    return isinstance(x, Tensor) and x.is_cuda and x.dtype in _UP_TO_FLOAT32
 
 
 def _widen(x: Tensor) -> Tensor:
-    """For a sum in a gradient. Autograd rounds each gradient back to its tensor's dtype."""
+    """For a sum. Autograd rounds each gradient back to its tensor's dtype."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _scale(value: object) -> float:
+    """The factor on logits: the inverse of a temperature."""
+    scale = _number("scale", value)
+    if isinstance(scale, complex) or not 0 < scale <= sys.float_info.max:
+        raise ValueError(f"scale must be a positive, finite number, but is {scale}")
+    return scale * 1.0  # unlike float(), this leaves a symbol symbolic
+
+
+def _fits_float32(scale: float) -> bool:
+    """If not, aten serves the call, in float64."""
+    return 2.0**-100 < scale < 2.0**100
+
+
+def _scaled(x: Tensor, dim: int, scale: float) -> Tensor:
+    """Wide logits with the softmax of x * scale. That product itself could overflow."""
+    x = _widen(x) if _fits_float32(scale) else x.double()
+    if scale == 1 or x.numel() == 0:
+        return x
+    return (x - x.detach().amax(dim, keepdim=True)) * scale
+
+
+# ---- log_prob ------------------------------------------------------------------------------------
+#
+# A row is the logits along `dim`. With top = max(x) and total = sum(exp((x - top) * scale)):
+#
+#     y  = (x[index] - top) * scale - log(total)
+#     dx = dy * scale * (one_hot(index) - exp((x - top) * scale) / total)
+#
+# The op's second result, `stats`, has each row's top and total, which spare the backward a pass.
+#
+# Planners: log_prob(x, index, dim, ignore_index, scale), whose launcher fills y and stats, and
+# log_prob_backward(x, index, stats, dy, dim, ignore_index, scale).
+
+__all__ += ["log_prob"]
+
+
+def log_prob(
+    input: Tensor, index: Tensor, dim: int = -1, *, scale: float = 1.0, ignore_index: int = -100
+) -> Tensor:
+    """log_softmax(input * scale, dim) at `index`, without the large result.
+
+    Its negative is F.cross_entropy(..., reduction="none"). `index` has input's shape less `dim`,
+    and so has the result, which is float32, or float64 for float64. A row whose index is
+    `ignore_index` gives 0, as does its gradient. Any other index outside the row gives NaN.
+    """
+    return _run("log_prob", (input, index), (dim, ignore_index, scale))[0]
+
+
+def _check_log_prob(
+    x: Tensor, index: Tensor, dim: object, ignore_index: object, scale: object
+) -> tuple[int, int, float]:
+    """Returns the options."""
+    _check_tensors(input=x)
+    _check_tensors(index=index)
+    _check_float("input's dtype", x.dtype)
+    if index.dtype not in (torch.int64, torch.int32) or index.device != x.device:
+        raise RuntimeError(
+            f"index is {index.dtype} on {index.device}, not int64 or int32 on {x.device}"
+        )
+    axis = _axis(dim, x.dim())
+    shape = x.shape[:axis] + x.shape[axis + 1 :]
+    if index.shape != shape:
+        raise RuntimeError(f"index has shape {index.shape}, not input's less dim: {shape}")
+    ignored = _integer("ignore_index", ignore_index)
+    if not -(2**63) <= ignored < 2**63:
+        raise RuntimeError(f"ignore_index must fit in int64, but is {ignored}")
+    return axis, ignored, _scale(scale)
+
+
+def _describe_log_prob(
+    x: Tensor, index: Tensor, dim: int, ignore_index: int, scale: float = 1.0
+) -> _Call:
+    options = _check_log_prob(x, index, dim, ignore_index, scale)
+    axis, ignore_index, scale = options
+
+    def make_launcher(planner: _Planner) -> _LauncherOrNone:
+        launch = planner(x, index, *options) if x.numel() and _fits_float32(scale) else None
+        if launch is None:
+            return None
+        return lambda results, *tensors: launch(*results, *tensors)
+
+    return _Call(
+        tensors=(x, index),
+        options=options,
+        shape=index.shape,
+        dtype=torch.promote_types(x.dtype, torch.float32),
+        make_launcher=make_launcher,
+        aten=lambda: _aten_log_prob(x, index, axis, ignore_index, scale),
+        compiled=lambda: _run_registered("log_prob", (x, index), options),
+    )
+
+
+def _empty_log_prob(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return _empty(x, shape, dtype), _empty(x, (*shape, 2), dtype)
+
+
+def _rows_of(x: Tensor, index: Tensor, axis: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """For aten: the logits, wide and with their rows last, and a mask of the ignored rows. Such a
+    row becomes 0, and one with a stray index NaN, in ways that give their gradients the same."""
+    rows = _widen(x).movedim(axis, -1) if x.dim() else _widen(x)[None]
+    index = index.long()
+    ignored = index == ignore_index
+    stray = ~ignored & ((index < 0) | (index >= rows.size(-1)))
+    factor = torch.where(stray, math.nan, 1.0).to(rows.dtype)
+    return (rows * factor[..., None]).masked_fill(ignored[..., None], 0), ignored
+
+
+def _aten_log_prob(
+    x: Tensor, index: Tensor, axis: int, ignore_index: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    rows, ignored = _rows_of(x, index, axis, ignore_index)
+    if rows.size(-1) == 0:  # every index is stray, and gather needs something to read
+        rows = torch.nn.functional.pad(rows, (0, 1), value=math.nan)
+    log_p = _scaled(rows, -1, scale).log_softmax(-1).to(rows.dtype)
+    inside = index.long().clamp(min=0).clamp(max=rows.size(-1) - 1)
+    y = log_p.gather(-1, inside[..., None]).squeeze(-1).masked_fill(ignored, 0)
+    total = (-log_p.amax(-1)).exp()  # since the top's log p is -log(total)
+    return y.contiguous(), torch.stack([rows.amax(-1), total], -1).detach().contiguous()
+
+
+def _save_log_prob(ctx: _Context, results: tuple[Tensor, Tensor], x: Tensor, index: Tensor) -> None:
+    _, stats = results
+    ctx.save_for_backward(x, index, stats)
+    ctx.mark_non_differentiable(stats)
+    ctx.set_materialize_grads(False)  # or autograd would fill a gradient for stats with zeros
+
+
+def _log_prob_gradient(ctx: _Context, dy: Tensor | None, of_stats: None) -> _Gradients:
+    if dy is None:
+        return None, None
+    return ctx.node.call_op("log_prob_backward", (*ctx.saved_tensors, dy), ctx.node.options), None
+
+
+def _describe_log_prob_backward(
+    x: Tensor,
+    index: Tensor,
+    stats: Tensor,
+    dy: Tensor,
+    dim: int,
+    ignore_index: int,
+    scale: float = 1.0,
+) -> _Call:
+    options = _check_log_prob(x, index, dim, ignore_index, scale)
+    axis, ignore_index, scale = options
+    _check_tensors(stats=stats, grad=dy)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    if (stats.shape, dy.shape) != ((*index.shape, 2), index.shape):
+        raise RuntimeError(f"stats and grad are not log_prob's: {stats.shape} and {dy.shape}")
+    if dy.dtype != wide or dy.device != x.device:
+        raise RuntimeError(f"grad is {dy.dtype} on {dy.device}, not {wide} on {x.device}")
+    tensors = (x, index, stats, dy)
+
+    def make_launcher(planner: _Planner) -> _LauncherOrNone:
+        if x.numel() and stats.is_contiguous() and _fits_float32(scale):
+            return planner(*tensors, *options)
+        return None
+
+    return _Call(
+        tensors=tensors,
+        options=options,
+        shape=x.shape,
+        dtype=x.dtype,
+        make_launcher=make_launcher,
+        aten=lambda: _aten_log_prob_backward(x, index, dy, axis, ignore_index, scale),
+        compiled=lambda: _run_registered("log_prob_backward", tensors, options),
+    )
+
+
+def _aten_log_prob_backward(
+    x: Tensor, index: Tensor, dy: Tensor, axis: int, ignore_index: int, scale: float
+) -> Tensor:
+    rows, ignored = _rows_of(x, index, axis, ignore_index)
+    p = _scaled(rows, -1, scale).softmax(-1)
+    one_hot = torch.arange(rows.size(-1), device=x.device) == index[..., None]
+    dx = dy.masked_fill(ignored, 0)[..., None] * (one_hot.to(p.dtype) - p) * scale
+    return dx.movedim(-1, axis).reshape(x.shape).to(x.dtype).contiguous()
+
+
+def _save_log_prob_backward(
+    ctx: _Context, dx: Tensor, x: Tensor, index: Tensor, stats: Tensor, dy: Tensor
+) -> None:
+    ctx.save_for_backward(x, index, dy)
+
+
+def _log_prob_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
+    """A second derivative, which torch finds from aten's form of the first."""
+    x, index, dy = ctx.saved_tensors
+    _, pull_back = torch.func.vjp(  # type: ignore[misc]
+        lambda x, dy: _aten_log_prob_backward(x, index, dy, *ctx.node.options), x, dy
+    )
+    of_x, of_dy = pull_back(grad)
+    return of_x, None, None, of_dy
+
+
+_define(
+    "log_prob(Tensor input, Tensor index, int dim, SymInt ignore_index, float scale=1.0) "
+    "-> (Tensor, Tensor)",
+    tensors=2,
+    describe=_describe_log_prob,
+    allocate=_empty_log_prob,
+    save=_save_log_prob,
+    gradient=_log_prob_gradient,
+)
+_define(
+    "log_prob_backward(Tensor input, Tensor index, Tensor stats, Tensor grad, int dim, "
+    "SymInt ignore_index, float scale=1.0) -> Tensor",
+    tensors=4,
+    describe=_describe_log_prob_backward,
+    save=_save_log_prob_backward,
+    gradient=_log_prob_backward_gradient,
+)
+
 # ---- softmax -------------------------------------------------------------------------------------
 #
-# Planners: softmax(x, dim, dtype) and softmax_backward(dy, y, dim, dtype), and the same with log_.
-# `dtype` is the result's.
+# Planners: softmax(x, dim, dtype, scale) and softmax_backward(dy, y, dim, dtype, scale), and the
+# same with log_. `dtype` is the result's.
 
 __all__ += ["log_softmax", "log_softmax_backward", "softmax", "softmax_backward"]
+
+_BEFORE_TORCH_2_12 = torch.__version__ < "2.12"  # a TorchVersion, which compares as numbers do
 
 
 def softmax(
@@ -686,13 +942,15 @@ def softmax(
     half_to_float: bool | torch.dtype = False,
     *,
     dtype: torch.dtype | None = None,
+    scale: float = 1.0,
 ) -> Tensor:
     """exp(input) / exp(input).sum(dim), without overflow.
 
     `dtype`, which may also come third, is the result's; widening costs no pass of its own.
     `half_to_float` turns float16 or bfloat16 into float32, on every device.
+    `scale` gives the op of input * scale, with no rounding in between. It is 1 / temperature.
     """
-    return _run_softmax("softmax", input, dim, half_to_float, dtype)
+    return _run_softmax("softmax", input, dim, half_to_float, dtype, scale)
 
 
 def log_softmax(
@@ -701,9 +959,10 @@ def log_softmax(
     half_to_float: bool | torch.dtype = False,
     *,
     dtype: torch.dtype | None = None,
+    scale: float = 1.0,
 ) -> Tensor:
     """input - log(exp(input).sum(dim)), finite even where softmax is 0. Arguments are softmax's."""
-    return _run_softmax("log_softmax", input, dim, half_to_float, dtype)
+    return _run_softmax("log_softmax", input, dim, half_to_float, dtype, scale)
 
 
 def softmax_backward(
@@ -725,11 +984,17 @@ def log_softmax_backward(
 
 @torch.fx.wrap
 def _run_softmax(
-    name: str, x: Tensor, dim: int, half_to_float: bool | torch.dtype, dtype: torch.dtype | None
+    name: str,
+    x: Tensor,
+    dim: int,
+    half_to_float: bool | torch.dtype,
+    dtype: torch.dtype | None,
+    scale: float,
 ) -> Tensor:
     """Settle the result's dtype, and cast x to it unless a kernel can widen it on the way."""
     if half_to_float is False and dtype is None and not torch.is_autocast_enabled():
-        return _run(name, (x,), (dim, None))
+        if type(scale) is float and scale == 1.0:  # the commonest call gets the shortest key
+            return _run(name, (x,), (dim, None))
 
     if isinstance(half_to_float, torch.dtype) and dtype is None:  # `dtype` came third
         dtype = half_to_float
@@ -740,66 +1005,79 @@ def _run_softmax(
         dtype = torch.float32
     if dtype is not None:
         _check_float("dtype", dtype)
-        widens = isinstance(x, Tensor) and x.dtype in _NARROW and x.itemsize < dtype.itemsize
-        if not widens:
+        widens = isinstance(x, Tensor) and x.dtype in _UP_TO_FLOAT32 and x.itemsize < dtype.itemsize
+        if not widens and getattr(x, "dtype", None) != dtype:
             _check_tensors(input=x)  # before the cast reads it
             x = x.to(dtype)
         if half_to_float and not (widens and dtype == torch.float32):
             raise RuntimeError("half_to_float turns only float16 or bfloat16 into float32")
-    return _run(name, (x,), (dim, dtype))
+    return _run(name, (x,), (dim, dtype, scale))
 
 
-def _describe_softmax(name: str, x: Tensor, dim: int, dtype: torch.dtype | None) -> _Call:
+def _describe_softmax(
+    name: str, x: Tensor, dim: int, dtype: torch.dtype | None, scale: float = 1.0
+) -> _Call:
     _check_tensors(input=x)
     _check_float("input's dtype", x.dtype)
+    y_dtype = dtype or x.dtype
+    _check_float("dtype", y_dtype)
     dim = _integer("dim", dim)  # aten gets it as given, so that a trace fits any rank
     axis = _axis(dim, x.dim())
-    y_dtype = dtype or x.dtype
+    scale = _scale(scale)
+
+    def make_launcher(planner: _Planner) -> _LauncherOrNone:
+        return planner(x, axis, y_dtype, scale) if x.numel() and _fits_float32(scale) else None
 
     def compiled() -> Tensor:
         """aten's op, which Inductor can fuse with its neighbours."""
-        if torch.__version__ < "2.12":
-            return _our_ops._fused_softmax(name, x, dim, dtype)
-        return _aten_softmax(name, x, dim, dtype)
+        if _BEFORE_TORCH_2_12:
+            return _our_ops._fused_softmax(name, x, dim, dtype, scale)
+        return _aten_softmax(name, x, dim, dtype, scale)
 
     return _Call(
         tensors=(x,),
-        options=(axis, dtype),
+        options=(axis, dtype, scale),
         shape=x.shape,
         dtype=y_dtype,
-        kernel=lambda planner: planner(x, axis, y_dtype) if x.numel() else None,
-        aten=lambda: _aten_softmax(name, x, dim, dtype),
+        make_launcher=make_launcher,
+        aten=lambda: _aten_softmax(name, x, dim, dtype, scale),
         compiled=compiled,
     )
 
 
-def _aten_softmax(name: str, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
-    if name == "log_softmax":
-        return torch.log_softmax(x, dim, dtype)
-    y = torch.softmax(x, dim, dtype)
+def _aten_softmax(
+    name: str, x: Tensor, dim: int, dtype: torch.dtype | None, scale: float
+) -> Tensor:
+    function = torch.softmax if name == "softmax" else torch.log_softmax
+    if scale == 1:
+        y = function(x, dim, dtype)
+    else:
+        y = function(_scaled(x.to(dtype or x.dtype), dim, scale), dim).to(dtype or x.dtype)
     # Inductor rewrites matmul, softmax, matmul as fused attention, but it misreads many forms and
     # is then silently wrong. These two views cost nothing, and are in none of its patterns.
     may_be_traced = torch.compiler.is_compiling() or _in_dispatch_mode()
-    if may_be_traced and not y.is_nested:
-        return y.unsqueeze(0).squeeze(0)
-    return y
+    if name == "softmax" and may_be_traced and not y.is_nested:
+        y = y.unsqueeze(0).squeeze(0)
+    return y.contiguous()
 
 
-def _fused_softmax(name: str, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+def _fused_softmax(
+    name: str, x: Tensor, dim: int, dtype: torch.dtype | None, scale: float = 1.0
+) -> Tensor:
     """aten's op, unless Inductor would raise on it. Before torch 2.12 it does if x's dynamic size
     has a sum inside a product, such as batch * (length - 1) for logits[:, :-1]. The kernel then
     serves. This is an op of ours because Dynamo shows a size's formula to no Python function."""
     # Compile caches know an op only by its name, and would bring back another version's graph.
-    if torch.__version__ >= "2.7":
+    if torch.__version__ >= "2.7":  # which brought that setting
         tag = f"gemskit {__version__}"
         if tag not in torch.compiler.config.cache_key_tag:
             torch.compiler.config.cache_key_tag += tag
 
     numel = x.numel()
-    if torch.__version__ < "2.12" and isinstance(numel, torch.SymInt):
+    if _BEFORE_TORCH_2_12 and isinstance(numel, torch.SymInt):
         if numel.node.expr != numel.node.expr.expand():
-            return _run_registered(name, (x,), (dim, dtype))
-    return _aten_softmax(name, x, dim, dtype)
+            return _run_registered(name, (x,), (dim, dtype, scale))
+    return _aten_softmax(name, x, dim, dtype, scale)
 
 
 def _save_softmax(ctx: _Context, y: Tensor, x: Tensor) -> None:
@@ -809,18 +1087,23 @@ def _save_softmax(ctx: _Context, y: Tensor, x: Tensor) -> None:
 
 def _softmax_gradient(ctx: _Context, dy: Tensor) -> _Gradients:
     (y,) = ctx.saved_tensors
-    axis, _ = ctx.options
-    return (ctx.run("softmax_backward", (dy, y), (axis, ctx.x_dtype)),)
+    axis, _, scale = ctx.node.options
+    return (ctx.node.call_op("softmax_backward", (dy, y), (axis, ctx.x_dtype, scale)),)
 
 
 def _log_softmax_gradient(ctx: _Context, dy: Tensor) -> _Gradients:
     (y,) = ctx.saved_tensors
-    axis, _ = ctx.options
-    return (ctx.run("log_softmax_backward", (dy, y), (axis, ctx.x_dtype)),)
+    axis, _, scale = ctx.node.options
+    return (ctx.node.call_op("log_softmax_backward", (dy, y), (axis, ctx.x_dtype, scale)),)
 
 
 def _describe_softmax_backward(
-    aten_op: Callable[..., Tensor], dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype | None
+    aten_op: Callable[..., Tensor],
+    dy: Tensor,
+    y: Tensor,
+    dim: int,
+    dtype: torch.dtype | None,
+    scale: float = 1.0,
 ) -> _Call:
     _check_tensors(output=y, grad_output=dy)
     dx_dtype = y.dtype if dtype is None else dtype
@@ -830,17 +1113,24 @@ def _describe_softmax_backward(
         raise RuntimeError(f"grad_output has shape {dy.shape}, not {y.shape}")
     dim = _integer("dim", dim)
     axis = _axis(dim, y.dim())
+    scale = _scale(scale)
+
+    def make_launcher(planner: _Planner) -> _LauncherOrNone:
+        return planner(dy, y, axis, dx_dtype, scale) if y.numel() and _fits_float32(scale) else None
 
     def aten() -> Tensor:
-        wider = torch.promote_types(y.dtype, dx_dtype)  # aten's op takes only one dtype
-        return aten_op(dy.to(wider), y.to(wider), dim, wider).to(dx_dtype)
+        wide = torch.promote_types(y.dtype, dx_dtype)  # aten's op takes only one dtype
+        if scale == 1:
+            return aten_op(dy.to(wide), y.to(wide), dim, wide).to(dx_dtype).contiguous()
+        wide = torch.promote_types(wide, torch.float32 if _fits_float32(scale) else torch.float64)
+        return (aten_op(dy.to(wide), y.to(wide), dim, wide) * scale).to(dx_dtype).contiguous()
 
     return _Call(
         tensors=(dy, y),
-        options=(axis, dx_dtype),
+        options=(axis, dx_dtype, scale),
         shape=y.shape,
         dtype=dx_dtype,
-        kernel=lambda planner: planner(dy, y, axis, dx_dtype) if y.numel() else None,
+        make_launcher=make_launcher,
         aten=aten,
         compiled=aten,
     )
@@ -852,22 +1142,23 @@ def _save_softmax_backward(ctx: _Context, dx: Tensor, dy: Tensor, y: Tensor) -> 
 
 
 def _softmax_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
-    """A second derivative: the gradient of y * (dy - sum(dy * y))."""
+    """A second derivative: the gradient of y * (dy - sum(dy * y)) * scale."""
     dy, y = ctx.saved_tensors
-    axis, _ = ctx.options
+    axis, _, scale = ctx.node.options
     of_dy = of_y = None
     if ctx.needs_input_grad[0]:  # the same formula, with `grad` for dy
-        of_dy = ctx.run("softmax_backward", (grad.to(y.dtype), y), (axis, y.dtype))
+        of_dy = ctx.node.call_op("softmax_backward", (grad.to(y.dtype), y), (axis, y.dtype, scale))
     if ctx.needs_input_grad[1]:
-        grad, dy, y = _widen(grad), _widen(dy), _widen(y)
+        grad, dy, y = _widen(grad) * scale, _widen(dy), _widen(y)
         of_y = grad * (dy - (dy * y).sum(axis, True)) - dy * (grad * y).sum(axis, True)
     return of_dy, of_y
 
 
 def _log_softmax_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
-    """A second derivative: the gradient of dy - exp(y) * sum(dy)."""
+    """A second derivative: the gradient of (dy - exp(y) * sum(dy)) * scale."""
     dy, y = ctx.saved_tensors
-    axis, _ = ctx.options
+    axis, _, scale = ctx.node.options
+    grad = _widen(grad) * scale
     weighted = grad * _widen(y).exp()
     of_dy = of_y = None
     if ctx.needs_input_grad[0]:
@@ -878,35 +1169,38 @@ def _log_softmax_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
 
 
 _define(
-    "softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
+    "softmax(Tensor input, int dim, ScalarType? dtype, float scale=1.0) -> Tensor",
     tensors=1,
     describe=functools.partial(_describe_softmax, "softmax"),
     save=_save_softmax,
     gradient=_softmax_gradient,
 )
 _define(
-    "softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor",
+    "softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype, float scale=1.0) -> Tensor",
     tensors=2,
     describe=functools.partial(_describe_softmax_backward, torch._softmax_backward_data),
     save=_save_softmax_backward,
     gradient=_softmax_backward_gradient,
 )
 _define(
-    "log_softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
+    "log_softmax(Tensor input, int dim, ScalarType? dtype, float scale=1.0) -> Tensor",
     tensors=1,
     describe=functools.partial(_describe_softmax, "log_softmax"),
     save=_save_softmax,
     gradient=_log_softmax_gradient,
 )
 _define(
-    "log_softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor",
+    "log_softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype, float scale=1.0) "
+    "-> Tensor",
     tensors=2,
     describe=functools.partial(_describe_softmax_backward, torch._log_softmax_backward_data),
     save=_save_softmax_backward,
     gradient=_log_softmax_backward_gradient,
 )
 # Exported programs name this one too, so it stays defined on every torch.
-_library.define("_fused_softmax(str name, Tensor input, int dim, ScalarType? dtype) -> Tensor")
+_library.define(
+    "_fused_softmax(str name, Tensor input, int dim, ScalarType? dtype, float scale=1.0) -> Tensor"
+)
 _library.impl("_fused_softmax", _fused_softmax, "CompositeImplicitAutograd")
 
 # ---- What the other ops share --------------------------------------------------------------------
@@ -919,23 +1213,12 @@ _library.impl("_fused_softmax", _fused_softmax, "CompositeImplicitAutograd")
 _aten = torch.ops.aten
 
 
-def _number(name: str, value: object) -> Any:
-    """An int, a float or a complex: addmv's scalars, and upsampling's."""
-    if isinstance(value, int) and not _in_dynamo() and abs(value) > sys.float_info.max:
+def _float_sized(name: str, value: object) -> Any:
+    """addmv's scalars, and upsampling's."""
+    number = _number(name, value)
+    if isinstance(number, int) and not _in_dynamo() and abs(number) > sys.float_info.max:
         raise RuntimeError(f"{name} is too large for a float")
-    if isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
-        return value
-    if not hasattr(value, "item"):  # as a tensor has, and a number of numpy's
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if isinstance(value, Tensor):
-        tangent = forward_ad.unpack_dual(value).tangent
-        if (value.requires_grad and torch.is_grad_enabled()) or tangent is not None:
-            raise TypeError(f"{name} must be a number: as a tensor it would get no gradient")
-        if _in_jit_trace():  # there a size is a tensor, and stays a variable only as one
-            return value.squeeze()
-    item: Any = value.item()
-    is_long_double = type(item) is type(value)  # numpy's, which has no equal in Python
-    return float(item) if is_long_double else _number(name, item)
+    return number
 
 
 def _sizes(name: str, values: object) -> tuple[int, ...]:
@@ -1065,7 +1348,7 @@ def _describe_addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: A
     alpha = _addmv_scalar("alpha", alpha, mat.dtype)
     bias = _broadcast("input", input, [mat.size(0)])  # or aten gives an empty mat input's shape
 
-    def kernel(planner: _Planner) -> _LauncherOrNone:
+    def make_launcher(planner: _Planner) -> _LauncherOrNone:
         if not mat.is_floating_point():
             return None
         if alpha == 0 or mat.numel() == 0:
@@ -1079,21 +1362,21 @@ def _describe_addmv(input: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: A
             cols = cols * (alpha != 0)
         elif alpha == 0:
             cols = 0
-        return torch.addmv(bias, mat[:, :cols], vec[:cols], beta=beta, alpha=alpha)
+        return torch.addmv(bias, mat[:, :cols], vec[:cols], beta=beta, alpha=alpha).contiguous()
 
     return _Call(
         tensors=(bias, mat, vec),
         options=(beta, alpha),
         shape=bias.shape,
         dtype=mat.dtype,
-        kernel=kernel,
+        make_launcher=make_launcher,
         aten=aten,
         compiled=lambda: _run_registered("addmv", (bias, mat, vec), (beta, alpha)),
     )
 
 
 def _addmv_scalar(name: str, value: object, dtype: torch.dtype) -> Any:
-    number = _number(name, value)
+    number = _float_sized(name, value)
     if isinstance(number, complex) and not dtype.is_complex:
         raise RuntimeError(f"{name} must be real for {dtype}, but is {number}")
     if dtype.is_floating_point or dtype.is_complex:
@@ -1118,7 +1401,7 @@ def _save_addmv(ctx: _Context, y: Tensor, bias: Tensor, mat: Tensor, vec: Tensor
 
 def _addmv_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
     mat, vec = ctx.saved_tensors
-    beta, alpha = ctx.options
+    beta, alpha = ctx.node.options
     of_bias = of_mat = of_vec = None
     if ctx.needs_input_grad[0]:
         of_bias = grad * beta
@@ -1131,7 +1414,7 @@ def _addmv_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
             of_mat = torch.outer(grad, vec) * alpha
     if ctx.needs_input_grad[2]:
         unread_bias = mat.new_empty(mat.size(1))
-        of_vec = ctx.run("addmv", (unread_bias, mat.t(), grad), (0, alpha))
+        of_vec = ctx.node.call_op("addmv", (unread_bias, mat.t(), grad), (0, alpha))
     return of_bias, of_mat, of_vec
 
 
@@ -1187,29 +1470,29 @@ def _describe_upsample(x: Tensor, output_size: Any, given_scales: object = None)
     outputs, scales = _stretch(inputs, output_size, given_scales)
     options = ([outputs], scales)
 
-    def kernel(planner: _Planner) -> _LauncherOrNone:
+    def make_launcher(planner: _Planner) -> _LauncherOrNone:
         if x.numel() and (x.is_floating_point() or x.dtype == torch.uint8):  # the dtypes of aten's
             return planner(x, outputs, _ratio(inputs, outputs, scales))
         return None
 
     def aten() -> Tensor:
         if output_size is None:
-            return torch.nn.functional.interpolate(x, scale_factor=scales)
+            return torch.nn.functional.interpolate(x, scale_factor=scales).contiguous()
         if not _in_jit_trace():
-            return _aten.upsample_nearest1d(x, [outputs], scales)
+            return _aten.upsample_nearest1d(x, [outputs], scales).contiguous()
         # Under jit.trace a size is a tensor, which torch.ops would freeze.
         size = output_size[0] if isinstance(output_size, _SHAPES) else output_size
         if scales is None:
-            return torch.nn.functional.interpolate(x, size)
+            return torch.nn.functional.interpolate(x, size).contiguous()
         sources = (torch.arange(size) * (1 / scales)).clamp(max=inputs - 1)
-        return x[..., sources.long()]  # interpolate takes a size or a scale, but not both
+        return x[..., sources.long()].contiguous()  # interpolate would not take both
 
     return _Call(
         tensors=(x,),
         options=options,
         shape=(batch, channels, outputs),
         dtype=x.dtype,
-        kernel=kernel,
+        make_launcher=make_launcher,
         aten=aten,
         compiled=lambda: _run_registered("upsample_nearest1d", (x,), options),
     )
@@ -1228,7 +1511,7 @@ def _describe_upsample_backward(
         raise RuntimeError(f"grad_output has shape {dy.shape}, not {(batch, channels, outputs)}")
     options = ([outputs], sizes, scales)
 
-    def kernel(planner: _Planner) -> _LauncherOrNone:
+    def make_launcher(planner: _Planner) -> _LauncherOrNone:
         if dy.numel() and dy.is_floating_point():
             return planner(dy, inputs, _ratio(inputs, outputs, scales))
         return None
@@ -1238,15 +1521,15 @@ def _describe_upsample_backward(
         options=options,
         shape=sizes,
         dtype=dy.dtype,
-        kernel=kernel,
-        aten=lambda: _aten.upsample_nearest1d_backward(dy, *options),
+        make_launcher=make_launcher,
+        aten=lambda: _aten.upsample_nearest1d_backward(dy, *options).contiguous(),
         compiled=lambda: _run_registered("upsample_nearest1d_backward", (dy,), options),
     )
 
 
 def _stretch(inputs: int, output_size: object, given_scales: object) -> tuple[int, float | None]:
     """The number of outputs, and `scales` if it is positive."""
-    scales = None if given_scales is None else float(_number("scales", given_scales))
+    scales = None if given_scales is None else float(_float_sized("scales", given_scales))
     if output_size is None:
         if scales is None or not 0 < scales < 2.0**63:
             raise RuntimeError(f"without output_size, scales must be positive and finite: {scales}")
@@ -1278,13 +1561,15 @@ def _save_upsample(ctx: _Context, y: Tensor, x: Tensor) -> None:
 
 
 def _upsample_gradient(ctx: _Context, dy: Tensor) -> _Gradients:
-    output_size, scales = ctx.options
-    return (ctx.run("upsample_nearest1d_backward", (dy,), (output_size, ctx.x_shape, scales)),)
+    output_size, scales = ctx.node.options
+    return (
+        ctx.node.call_op("upsample_nearest1d_backward", (dy,), (output_size, ctx.x_shape, scales)),
+    )
 
 
 def _upsample_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
-    output_size, _, scales = ctx.options
-    return (ctx.run("upsample_nearest1d", (grad,), (output_size, scales)),)
+    output_size, _, scales = ctx.node.options
+    return (ctx.node.call_op("upsample_nearest1d", (grad,), (output_size, scales)),)
 
 
 _define(
@@ -1364,20 +1649,20 @@ def _describe_slice_backward(
     dy = _broadcast("grad_output", given, [*sizes[:axis], count, *sizes[axis + 1 :]])
     options = (sizes, axis, start, end, step)
 
-    def kernel(planner: _Planner) -> _LauncherOrNone:
+    def make_launcher(planner: _Planner) -> _LauncherOrNone:
         if dy.numel():
             return _broadcasting(planner(dy, axis, length, start, step), given, dy)
         return None
 
     def aten() -> Tensor:
-        return _aten.slice_backward(dy, *options)
+        return _aten.slice_backward(dy, *options).contiguous()
 
     return _Call(
         tensors=(dy,),
         options=options,
         shape=sizes,
         dtype=dy.dtype,
-        kernel=kernel,
+        make_launcher=make_launcher,
         aten=aten,
         compiled=aten,  # which Inductor can fuse with its neighbours
     )
@@ -1390,7 +1675,7 @@ def _bound(name: str, given: object, length: int) -> int:
 
 
 def _slice_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
-    _, axis, start, end, step = ctx.options
+    _, axis, start, end, step = ctx.node.options
     return (_aten.slice(grad, axis, start, end, step),)
 
 
@@ -1439,7 +1724,7 @@ def _describe_unfold_backward(
     dy = _broadcast("grad_in", given, shape)
     options = (sizes, axis, size, step)
 
-    def kernel(planner: _Planner) -> _LauncherOrNone:
+    def make_launcher(planner: _Planner) -> _LauncherOrNone:
         if dy.numel() and dy.is_floating_point():
             return _broadcasting(planner(dy, axis, length, step), given, dy)
         return None
@@ -1447,7 +1732,7 @@ def _describe_unfold_backward(
     def compiled() -> Tensor:
         """Inductor would add aten's windows atomically, in any order. So it gets a sum of shifted
         pieces instead, if they are few enough to unroll."""
-        if dy.dtype in _NARROW and sizes and 0 < size <= 8 * step:
+        if dy.dtype in _UP_TO_FLOAT32 and sizes and 0 < size <= 8 * step:
             # operator.index turns a symbol into a constant. Inductor is lost without these two.
             return _overlap_add(dy, axis, length, operator.index(size), operator.index(step))
         return _run_registered("unfold_backward", (dy,), options)
@@ -1457,8 +1742,8 @@ def _describe_unfold_backward(
         options=options,
         shape=sizes,
         dtype=dy.dtype,
-        kernel=kernel,
-        aten=lambda: _aten.unfold_backward(dy, *options),
+        make_launcher=make_launcher,
+        aten=lambda: _aten.unfold_backward(dy, *options).contiguous(),
         compiled=compiled,
     )
 
@@ -1471,11 +1756,12 @@ def _overlap_add(dy: Tensor, axis: int, length: int, size: int, step: int) -> Te
     pieces = windows.split(step, -1)
     shifted = [pad(piece, (0, 0, i, len(pieces) - 1 - i)) for i, piece in enumerate(pieces)]
     total = functools.reduce(torch.add, shifted).flatten(-2)  # sum() would lose a -0.0
-    return pad(total, (0, length - total.size(-1))).movedim(-1, axis).to(dy.dtype)
+    dx = pad(total, (0, length - total.size(-1)))
+    return dx.movedim(-1, axis).to(dy.dtype).contiguous()
 
 
 def _unfold_backward_gradient(ctx: _Context, grad: Tensor) -> _Gradients:
-    _, axis, size, step = ctx.options
+    _, axis, size, step = ctx.node.options
     return (grad.unfold(axis, size, step),)
 
 
@@ -1506,7 +1792,7 @@ _Names: TypeAlias = Iterable[str] | None  # one name alone will do too
 def enable(ops: _Names = None, *, include: _Names = None, exclude: _Names = None) -> None:
     """Send torch's own calls of `ops` (by default all), less `exclude`, to the kernels.
 
-    Ops are named as their functions, less the _out forms, and a backward is an op of its own.
+    Ops are named as their functions, less log_prob and the _out forms. A backward is its own op.
     It holds in every thread, and a call that the kernels do not take still reaches aten. It never
     turns off an op that is on. `include` is FlagGems' word for `ops`, and as there it overrides
     `exclude`. Needs torch 2.9.
@@ -1711,7 +1997,8 @@ def _dispatch_keys() -> list[str]:
 
 def _override(name: str, overload: str, key: str) -> torch.library.Library:
     """Register one override. It lasts as long as the Library that is returned."""
-    count, in_aten = _OPS[name].tensors, _IN_ATEN[name]
+    in_aten = _IN_ATEN[name]
+    count = in_aten.tensors
     in_place = overload.endswith("_")
     beneath = torch.library.get_kernel(f"aten::{overload}", key)
 
@@ -1764,6 +2051,7 @@ class _InAten:
     """What the switch must know of one of aten's ops."""
 
     overloads: Sequence[str]
+    tensors: int = 1  # how many of its arguments, which come first, are tensors
     # aten's options, by position and by keyword -> ours.
     options: Callable[[_Options, dict[str, Any]], _Options] = lambda options, keywords: options
     # Whether aten reads a planned call as we do. If not, it gets the call.
@@ -1814,17 +2102,25 @@ def _unfold_backward_agrees(plan: _Plan, tensors: _Tensors) -> bool:
 
 
 _IN_ATEN = {  # a row for an op that was deleted is never read
-    "softmax": _InAten(["_softmax", "_softmax.out"], _softmax_options, _softmax_agrees),
-    "log_softmax": _InAten(["_log_softmax", "_log_softmax.out"], _softmax_options, _softmax_agrees),
+    "softmax": _InAten(
+        ["_softmax", "_softmax.out"], options=_softmax_options, agrees=_softmax_agrees
+    ),
+    "log_softmax": _InAten(
+        ["_log_softmax", "_log_softmax.out"], options=_softmax_options, agrees=_softmax_agrees
+    ),
     "softmax_backward": _InAten(
-        ["_softmax_backward_data", "_softmax_backward_data.out"], agrees=_softmax_backward_agrees
+        ["_softmax_backward_data", "_softmax_backward_data.out"],
+        tensors=2,
+        agrees=_softmax_backward_agrees,
     ),
     "log_softmax_backward": _InAten(
         ["_log_softmax_backward_data", "_log_softmax_backward_data.out"],
+        tensors=2,
         agrees=_softmax_backward_agrees,
     ),
-    # torch.mv ends in addmv_.
-    "addmv": _InAten(["addmv", "addmv.out", "addmv_"], _addmv_options, counts=_addmv_counts),
+    "addmv": _InAten(  # torch.mv ends in addmv_
+        ["addmv", "addmv.out", "addmv_"], tensors=3, options=_addmv_options, counts=_addmv_counts
+    ),
     "upsample_nearest1d": _InAten(["upsample_nearest1d", "upsample_nearest1d.out"]),
     "upsample_nearest1d_backward": _InAten(
         ["upsample_nearest1d_backward", "upsample_nearest1d_backward.grad_input"]
@@ -1838,6 +2134,8 @@ _IN_ATEN = {  # a row for an op that was deleted is never read
 
 # Each op's arguments, from a matrix. A row for an op that was deleted is never read.
 _EXAMPLES: dict[str, Callable[[Tensor], tuple[Any, ...]]] = {
+    "log_prob": lambda x: (x, x.argmin(1), 1, -100, 0.7),
+    "log_prob_backward": lambda x: _log_prob_backward_example(x, x.argmin(1), 1, -100, 0.7),
     "softmax": lambda x: (x, 1, None),
     "softmax_backward": lambda x: (x, x.softmax(1), 1, None),
     "log_softmax": lambda x: (x, 1, None),
@@ -1848,6 +2146,11 @@ _EXAMPLES: dict[str, Callable[[Tensor], tuple[Any, ...]]] = {
     "slice_backward": lambda x: (x[:, ::2], x.shape, 1, 0, None, 2),
     "unfold_backward": lambda x: (x.unfold(1, 16, 8).clone(), x.shape, 1, 16, 8),
 }
+
+
+def _log_prob_backward_example(x: Tensor, index: Tensor, *options: object) -> tuple[Any, ...]:
+    y, stats = _run_aten("log_prob", (x, index), options)
+    return x, index, stats, y, *options
 
 
 def _self_check() -> bool:
@@ -1867,7 +2170,7 @@ def _self_check() -> bool:
     print(f"served by kernels_{name}.py, with Triton {triton.__version__}, target {target}")
 
     rows = 4 if _interpreted() else 4096  # too many for a cache, so worth timing
-    dtypes = [dtype for dtype in (*_NARROW, torch.float64) if dtype in file.DTYPES]
+    dtypes = [dtype for dtype in (*_UP_TO_FLOAT32, torch.float64) if dtype in file.DTYPES]
     long_row = torch.randn(1, 17000)
     matrices = [torch.randn(rows, 2000).to(dtype) for dtype in dtypes] + [long_row]
     all_passed = True
@@ -1898,12 +2201,14 @@ def _check_op(name: str, x: Tensor) -> tuple[bool, str]:
     Returns whether it passed, and a line of report."""
     op = _OPS[name]
     args = _EXAMPLES[name](x)
-    tensors, options = args[: op.tensors], args[op.tensors :]
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    options = args[len(tensors) :]
     plan = _plan(name, tensors, options)
     if plan is None:
         return True, "not in the kernel file, so aten serves it"
-    expected = _run_aten(name, [tensor.cpu().double() for tensor in tensors], options)
-    error = (plan.run(tensors).cpu() - expected).abs().max() / expected.abs().max()
+    wide = [t.cpu().double() if t.is_floating_point() else t.cpu() for t in tensors]
+    expected = _first(_run_aten(name, wide, options))
+    error = (_first(plan.run(tensors)).cpu() - expected).abs().max() / expected.abs().max()
     passed = bool(error < 1e-5 + torch.finfo(x.dtype).eps)
     largest = max(tensors, key=Tensor.numel)
     report = f"{list(largest.shape)!s:18} error {error:.0e}  "
@@ -1914,12 +2219,16 @@ def _check_op(name: str, x: Tensor) -> tuple[bool, str]:
     return passed, report
 
 
-def _seconds(function: Callable[[], Tensor]) -> float:
+def _first(result: _Result) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _seconds(function: Callable[[], _Result]) -> float:
     """The quickest of a few runs of ten calls."""
 
     def ten_calls() -> None:
         results = [function() for _ in range(10)]
-        results[-1].any().item()  # which waits for the device
+        _first(results[-1]).any().item()  # which waits for the device
 
     return min(timeit.repeat(ten_calls, number=1))
 

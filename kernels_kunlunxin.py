@@ -197,9 +197,13 @@ def _gemskit_softmax_backward(
             _write(dx_ptr + at, dx, end - at, BLOCK)
 
 
-def _along_rows(kernel: Any, x: Tensor, dim: int, dtype: torch.dtype, log: bool) -> _Launcher:
+def _along_rows(
+    kernel: Any, x: Tensor, dim: int, dtype: torch.dtype, scale: float, log: bool
+) -> _Launcher | None:
     """Bind a softmax kernel. It cannot reduce any axis but the last, nor turn one half type into
     the other. Such a result is staged: written with that axis last or in float32, then copied."""
+    if scale != 1:
+        return None  # these kernels take none, so aten serves the call
     outer, length, inner = _around(x.shape, dim)
     rows = outer * inner
     share = _share(rows, length)
@@ -219,20 +223,24 @@ def _along_rows(kernel: Any, x: Tensor, dim: int, dtype: torch.dtype, log: bool)
     return launch if inner == 1 and stored == dtype else launch_staged
 
 
-def softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax, x, dim, dtype, log=False)
+def softmax(x: Tensor, dim: int, dtype: torch.dtype, scale: float) -> _Launcher | None:
+    return _along_rows(_gemskit_softmax, x, dim, dtype, scale, log=False)
 
 
-def log_softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax, x, dim, dtype, log=True)
+def log_softmax(x: Tensor, dim: int, dtype: torch.dtype, scale: float) -> _Launcher | None:
+    return _along_rows(_gemskit_softmax, x, dim, dtype, scale, log=True)
 
 
-def softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax_backward, y, dim, dtype, log=False)
+def softmax_backward(
+    dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype, scale: float
+) -> _Launcher | None:
+    return _along_rows(_gemskit_softmax_backward, y, dim, dtype, scale, log=False)
 
 
-def log_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax_backward, y, dim, dtype, log=True)
+def log_softmax_backward(
+    dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype, scale: float
+) -> _Launcher | None:
+    return _along_rows(_gemskit_softmax_backward, y, dim, dtype, scale, log=True)
 
 
 # ---- addmv ---------------------------------------------------------------------------------------

@@ -12,19 +12,17 @@ often (outer, axis, inner), and one program takes a box of their indices. This w
         y = 2 * x                                        # compute
         _store(y_ptr, y_layout, at, mask, y)             # store
 
-x is an op's input, y its result, and dx and dy their gradients. `sizes` are the result's (in addmv,
-mat's), and a tl.tensor parameter is a scalar. Parameters in capitals are compiled in, as is any
-that a planner gives as a tl.constexpr, such as _ONE.
+x is an op's input, y its result, and dx and dy their gradients. A kernel's tl.tensor parameters
+are scalars. Those in capitals are compiled in, as is any that a planner gives as a tl.constexpr.
 
-First comes what a kernel's body needs. Then each op has a section, with its kernels, the rule for
-their tile, and a planner named as the op. Delete a section, and aten serves what it did. Last comes
-what the planners share: views, tiles and launching. Nothing is autotuned: a rule's comments give
-its trade-off, and its numbers come from timings on an H100 and an H200.
+First comes what a kernel's body needs: boxes, and rows. Then each op has a section, with its
+kernels, the rule for their tile, and a planner named as the op. aten serves an op whose section is
+deleted. Last comes what the planners share: views, tiles and launching. Nothing is autotuned: a
+rule's comments give its trade-off, and its numbers come from timings on an H100 and an H200.
 
 gemskit.py calls a planner once for each combination of device, shapes, strides, dtypes and options.
-The arguments are valid, no tensor is empty, no step is over its axis's length plus one, and a ratio
-lies between 0.5 / outputs and 2 * inputs. The planner returns `launch(out, *inputs)`, which fills
-the contiguous `out`, or None to leave the call to aten.
+The arguments are valid, and no tensor is empty. The planner returns `launch(out, *inputs)`, which
+fills the contiguous `out`, or None to leave the call to aten.
 """
 
 from __future__ import annotations
@@ -48,11 +46,7 @@ if _TRITON < (3, 6):
     raise RuntimeError(f"Triton {triton.__version__} is too old. Install 3.6 or later")
 
 VERSION = "0.3.0"  # gemskit.py takes no other than its own
-DTYPES = {
-    torch.float16, torch.bfloat16, torch.float32, torch.float64,
-    # These reach only the kernels that move values.
-    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
-}  # fmt: skip
+DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 _Launcher = Callable[..., object]
 _Ints = tuple[int, ...]
@@ -77,6 +71,15 @@ _ZERO = tl.constexpr(0)
 _ONE = tl.constexpr(1)
 _KEEP = tl.constexpr("evict_last")  # asks the cache to keep what will be read again
 _DROP = tl.constexpr("evict_first")
+
+
+class _Tile(NamedTuple):
+    """A kernel's SIDES and LAYERS, its warps, and a cap on their registers."""
+
+    sides: _Ints
+    layers: int = 1
+    warps: int = 4
+    registers: int | None = None  # for each thread; with fewer, more programs run at once
 
 
 class _Layout(NamedTuple):
@@ -170,10 +173,461 @@ def _store(ptr, layout: _Layout, at: tl.tuple, mask: tl.tensor, values: tl.tenso
     tl.store(pointers.permute(layout.to_lanes), values, mask, eviction_policy=CACHE)
 
 
+# ---- Rows: finding a row's top and total ---------------------------------------------------------
+#
+# Tensors are (outer, axis, inner), and a row is the elements along the axis. The rows in one box
+# are a bundle. A softmax needs two numbers from each row:
+#
+#     top = max(x)        total = sum(exp((x - top) * scale))
+#
+# A row of any length is scanned for them, tile after tile. Each place in the box keeps a top and a
+# total of its own, so threads meet only once, to merge them. Which elements go to which place
+# depends on the tile alone, and an EXACT merge adds integers, whose order does not matter. So if a
+# row's length chooses the tile, these two have the same bits wherever the row stands.
+
+_INF = tl.constexpr(math.inf)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _layers(COUNT: tl.constexpr):
+    """0, 1, ... along the first dim of a (layer, outer, axis, inner) array."""
+    return _range(COUNT, DIM=0, RANK=4)
+
+
+@triton.jit
+def _places(COUNT: tl.constexpr):
+    """0, 1, ... along its axis."""
+    return _range(COUNT, DIM=2, RANK=4)
+
+
+@triton.jit
+def _bundle_rows(bundle: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
+    """A bundle's rows: their outer and inner indices, and their mask."""
+    at, mask = _box(bundle, (sizes[0], 1, sizes[2]), (SIDES[0], 1, SIDES[2]))
+    return at[0], at[2], mask
+
+
+@triton.jit
+def _row_sum(values: tl.tensor):
+    return tl.sum(tl.sum(values, 0, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _top(x: tl.tensor):
+    """max(x) along each row, or inf if it has a NaN. An EXACT total cannot show a NaN, and any
+    later tl.max would drop it."""
+    if _INTERPRETED:  # which would call _larger for each element
+        x = tl.where(x == x, x, _INF)
+        return tl.max(tl.max(x, 0, keep_dims=True), 2, keep_dims=True)
+    else:
+        top = tl.reduce(tl.reduce(x, 0, _larger, keep_dims=True), 2, _larger, keep_dims=True)
+        return tl.where(top == top, top, _INF)
+
+
+@triton.jit
+def _nan_unless_finite(witness: tl.tensor, values: tl.tensor):
+    return values + (witness - witness)  # that is 0, but NaN for an inf or a NaN
+
+
+@triton.jit
+def _exp_below(values: tl.tensor, top: tl.tensor, scale: tl.tensor):
+    """exp((values - top) * scale), but 0 and not NaN where both are -inf."""
+    return tl.exp2((values - tl.where(top == -_INF, 0.0, top)) * (scale * _LOG2_E))
+
+
+@triton.jit
+def _log_p(x: tl.tensor, top: tl.tensor, total: tl.tensor, scale: tl.tensor):
+    """(x - top) * scale - log(total). An explicit fma makes every compile round it alike."""
+    return tl.fma(x - top, tl.full((), scale, x.dtype), -tl.log(total))
+
+
+@triton.jit
+def _scan(
+    x_ptr, x_layout: _Layout, rows: tl.tuple, length: tl.tensor, first: tl.tensor, tiles: tl.tensor,
+    scale: tl.tensor, SUM: tl.constexpr, CACHE: tl.constexpr, SHARE: tl.constexpr,
+    SIDES: tl.constexpr, LAYERS: tl.constexpr,
+):  # fmt: skip
+    """Each place's top and total, over up to `tiles` tiles of the rows, from tile `first` on.
+
+    SHARE neighbouring places have one top between them, which saves an exp for each in each tile.
+    They then lie along the arrays' last dim, which a bundle of one row has to spare.
+    """
+    SPAN: tl.constexpr = LAYERS * SIDES[1]
+    o, i, row_mask = rows
+    layer = _layers(LAYERS) * SIDES[1]
+    place = _places(SIDES[1] // SHARE) * SHARE + tl.arange(0, SHARE)
+    tops = tl.full((1, SIDES[0], SIDES[1] // SHARE, SIDES[2]), -_INF, SUM)
+    totals = tl.zeros((1, SIDES[0], SIDES[1] // SHARE, SIDES[2] * SHARE), SUM)
+
+    # Only the last tile needs a mask along the row, so the others are vectors whatever its length.
+    last = tl.cast(first, o.dtype)
+    if tiles > 1:  # or the compiler would keep an empty loop, and its registers
+        last = tl.minimum(last + tiles, tl.cdiv(length, SPAN)) - 1
+        if SIDES[0] * SIDES[2] == 1:  # a lone row surely exists, and a mask costs instructions
+            whole_mask = tl.full((1, 1, 1, 1), True, tl.int1)
+        else:
+            whole_mask = row_mask
+        for tile in range(first, last):
+            a = tl.cast(tile, o.dtype) * SPAN + layer + place
+            x = _load(x_ptr, x_layout, (o, a, i), whole_mask, -_INF, CACHE)
+            tops, totals = _add_tile(tops, totals, x, scale, SHARE)
+    mask = row_mask & (place < length - last * SPAN - layer)
+    x_last = _load(x_ptr, x_layout, (o, last * SPAN + layer + place, i), mask, -_INF, CACHE)
+    tops, totals = _add_tile(tops, totals, x_last, scale, SHARE)
+
+    if SHARE > 1:  # back to a top and a total for each place along the axis
+        tops = tops.broadcast_to(totals.shape).reshape(1, 1, SIDES[1], 1)
+        totals = totals.reshape(1, 1, SIDES[1], 1)
+    return tops, totals
+
+
+@triton.jit
+def _add_tile(
+    tops: tl.tensor, totals: tl.tensor, x: tl.tensor, scale: tl.tensor, SHARE: tl.constexpr
+):
+    """Where a top rises, its total so far shrinks to match."""
+    x = _convert(x, tops.dtype)
+    highest = tl.max(x, 0, keep_dims=True)
+    if SHARE > 1:
+        highest = tl.max(highest, 3, keep_dims=True)
+    risen = tl.maximum(tops, highest)
+    added = tl.sum(_exp_below(x, risen, scale), 0, keep_dims=True)
+    shrink = _exp_below(tops, risen, scale).broadcast_to(totals.shape)
+    return risen, tl.fma(totals, shrink, added)
+
+
+@triton.jit
+def _merge(
+    tops: tl.tensor, totals: tl.tensor, scale: tl.tensor, unit: tl.tensor, EXACT: tl.constexpr
+):
+    """A row's top and total, from those of its pieces. An EXACT sum counts 1.0 as `unit`."""
+    top = _top(_nan_unless_finite(totals, tops))  # a NaN in the row shows only in a total so far
+    totals *= _exp_below(tops, top, scale)
+    if EXACT:
+        return top, _row_sum((totals * unit).to(tl.int64)).to(tl.float32) / unit
+    else:
+        return top, _row_sum(totals)
+
+
+def _unit(length: int) -> float:
+    """The largest that cannot overflow int64, since no total exceeds the length. It is a power of
+    two, or a total of 1 could come back as less, and give a probability over 1."""
+    return 2.0**62 / _fit(length)
+
+
+class _Scan(NamedTuple):
+    """How one program goes along one row."""
+
+    warps: int
+    places: int  # of each thread, in a layer: a vector's worth, or fewer if the row has no vectors
+    layers: int
+
+    def tile(self, registers: int | None = None) -> _Tile:
+        side = self.warps * _WARP * self.places
+        return _Tile((1, side, 1), self.layers, self.warps, registers)
+
+
+def _scan_arguments(x: _View, tile: _Tile, tiles: int) -> tuple[_Layout, int]:
+    """_scan's x_layout and SHARE."""
+    length = x.sizes[_AXIS]
+    if x.walks[_AXIS] != ((length, 1),):
+        return x.layout, 1
+    # Its vectors need only rows that begin aligned. They are no wider than a thread's places, or
+    # threads would spread over the layers, and add them in another order.
+    places = math.prod(tile.sides) // (_WARP * tile.warps)
+    strides = [stride for _, stride in x.walks[_OUTER] + x.walks[_INNER]]
+    layout = x._replace(alignment=math.gcd(places, _VECTOR // x.itemsize, *strides)).layout
+    # A vector's places share a top. With one tile that would save nothing, and cost registers.
+    lone_row = tile.sides[_OUTER] * tile.sides[_INNER] == 1
+    has_vectors = places >= 4 and length % places == 0
+    if lone_row and has_vectors and tiles > 1:
+        return layout, places
+    return layout, 1
+
+
+# ---- Peeling: vectors in a row of odd length -----------------------------------------------------
+#
+# Such a row begins anywhere, but a vector must begin at a multiple of 16 bytes. To PEEL a row is to
+# cut it into a body of whole vectors, and up to 14 elements on its edges. For row 1 of rows of 19:
+#
+#     offset    16 17 18 | 19 20 21 22 23 | 24 ... 31 | 32 33 34 35 36 37 | 38
+#                        |      edge      |   body    |       edge        |
+#
+# The index along a peeled row is that offset, which counts from the start of the dense result.
+
+
+@triton.jit
+def _whole_vectors(count: tl.tensor):
+    """Rounded down to 8 elements, a vector of a half type. Shifts tell the compiler that it is."""
+    return count >> 3 << 3
+
+
+@triton.jit
+def _body(o: tl.tensor, length: tl.tensor):
+    """Where a peeled row's body starts, and its length."""
+    start = _whole_vectors(o * length + 7)
+    return start, _whole_vectors(tl.maximum((o + 1) * length - start, 0))
+
+
+@triton.jit
+def _edges(rows: tl.tuple, length: tl.tensor):
+    """The indices of a peeled row's edges, and their mask. They lie along the arrays' last dim.
+    Along the axis, Triton would lay them out like the body, and each thread would repeat them."""
+    o, i, mask = rows
+    start, body = _body(o, length)
+    a = o * length + _range(16, DIM=3, RANK=4)
+    a = tl.where(a < start, a, a + body)
+    return (o, a, i), mask & (a < (o + 1) * length)
+
+
+@triton.jit
+def _along(
+    rows: tl.tuple, begin: tl.tensor, length: tl.tensor,
+    PEEL: tl.constexpr, SIDE: tl.constexpr, LAYERS: tl.constexpr,
+):  # fmt: skip
+    """The indices and the mask of a tile that lies `begin` into the rows, or into their bodies."""
+    o, i, mask = rows
+    start = 0
+    if PEEL:
+        start, length = _body(o, length)
+    # Compared apart, a layer's start and a place in it need no register for each element.
+    layer = tl.cast(begin, o.dtype) + _layers(LAYERS) * SIDE
+    place = _places(SIDE)
+    return (o, start + layer + place, i), mask & (place < length - layer)
+
+
+def _can_peel(result: _View, *inputs: _View) -> bool:
+    """Whether rows run along memory, and the result's do not all begin with a vector."""
+    _, length, inner = result.sizes
+    if inner > 1 or result.itemsize == 8 or length * result.itemsize % _VECTOR == 0:
+        return False
+    return all(view.walks[_AXIS] == result.walks[_AXIS] for view in inputs)
+
+
+def _peeled(view: _View) -> _View:
+    """The view for a peeled row's indices. Those already count the rows before it as if they were
+    dense, so its strides are what remains. A dense view's are 0, which keeps its body aligned."""
+    walk = []
+    dense_stride = view.sizes[_AXIS]
+    for size, stride in view.walks[_OUTER]:
+        walk.append((size, stride - dense_stride if size > 1 else 0))
+        dense_stride *= size
+    alignment = math.gcd(_VECTOR // view.itemsize, *[stride for _, stride in walk])
+    return view._replace(walks=(tuple(walk), *view.walks[_AXIS:]), alignment=alignment)
+
+
+# ---- log_prob ------------------------------------------------------------------------------------
+#
+#     y  = (x[index] - top) * scale - log(total)
+#     dx = dy * scale * (one_hot(index) - exp((x - top) * scale) / total)
+#
+# The forward is one scan. It leaves each row's top and total in `stats`, so the backward works on
+# each element alone. y, dy and index are (outer, 1, inner), and stats is (outer, inner, 2).
+
+_NAN = tl.constexpr(math.nan)
+
+
+@triton.jit
+def _gemskit_log_prob(
+    y_ptr, stats_ptr, x_ptr, index_ptr, sizes: tl.tuple, x_layout: _Layout, index_layout: _Layout,
+    scale: tl.tensor, tiles: tl.tensor, unit: tl.tensor, IGNORE: tl.constexpr, EXACT: tl.constexpr,
+    SHARE: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """One program scans a bundle of rows, unless their indices are ignored, or stray outside."""
+    SUM: tl.constexpr = _sum_type(y_ptr.dtype)
+    length = sizes[1]
+    o, i, mask = _bundle_rows(tl.program_id(0).to(INDEX), sizes, SIDES)
+    index = tl.load(_pointers(index_ptr, index_layout, (o, 0, i)), mask).to(tl.int64)
+    ignored = index == IGNORE
+    wanted = mask & ~ignored & (index >= 0) & (index < length)
+    chosen = _convert(tl.load(_pointers(x_ptr, x_layout, (o, index, i)), wanted, 0), SUM)
+
+    if tiles > 1:
+        tiles = tl.where(tl.max(wanted.to(tl.int32)) == 1, tiles, 1)  # the fewest, if none is
+    rows = (o, i, _skipping(mask, wanted, SIDES))
+    tops, totals = _scan(
+        x_ptr, x_layout, rows, length, 0, tiles, scale, SUM, _DROP, SHARE, SIDES, LAYERS
+    )
+    top, total = _merge(tops, totals, scale, unit, EXACT)
+    total = tl.where(wanted, _nan_unless_finite(top, total), _NAN)
+
+    row = o * sizes[2] + i
+    tl.store(y_ptr + row, tl.where(ignored, 0.0, _log_p(chosen, top, total, scale)), mask)
+    tl.store(stats_ptr + 2 * row, tl.where(ignored, 0.0, top), mask)
+    tl.store(stats_ptr + 2 * row + 1, tl.where(ignored, 1.0, total), mask)
+
+
+@triton.jit
+def _skipping(mask: tl.tensor, wanted: tl.tensor, SIDES: tl.constexpr):
+    """A mask that skips the rows that are not wanted, unless vectors lie across the rows."""
+    if SIDES[2] == 1:
+        return mask & wanted
+    else:
+        return mask
+
+
+@triton.jit
+def _gemskit_log_prob_backward(
+    dx_ptr, x_ptr, index_ptr, stats_ptr, dy_ptr, sizes: tl.tuple, dx_layout: _Layout,
+    x_layout: _Layout, index_layout: _Layout, dy_layout: _Layout, scale: tl.tensor,
+    IGNORE: tl.constexpr, PEEL: tl.constexpr, SIDES: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """One program writes one tile of a bundle of rows, and the first tile's also their edges."""
+    length = sizes[1]
+    bundle, tile = _divmod(tl.program_id(0).to(INDEX), tl.cdiv(length, SIDES[1]))
+    rows = _bundle_rows(bundle, sizes, SIDES)
+    o, i, mask = rows
+    index = tl.load(_pointers(index_ptr, index_layout, (o, 0, i)), mask).to(tl.int64)
+    dy = tl.load(_pointers(dy_ptr, dy_layout, (o, 0, i)), mask)
+    top = tl.load(stats_ptr + 2 * (o * sizes[2] + i), mask)
+    total = tl.load(stats_ptr + 2 * (o * sizes[2] + i) + 1, mask)  # NaN, if the index is stray
+
+    wanted = index != IGNORE
+    weight = tl.where(wanted, dy * scale, 0.0)
+    target = index.to(INDEX)
+    if PEEL:
+        target += o * length
+    numbers = (wanted, target, top, total, weight)
+
+    at, inside = _along(rows, tile * SIDES[1], length, PEEL, SIDES[1], LAYERS=1)
+    dx = _log_prob_dx(x_ptr, x_layout, at, inside, numbers, scale, SIDES)
+    _store(dx_ptr, dx_layout, at, inside, dx)
+    if PEEL and tile == 0:
+        edges, on_edge = _edges(rows, length)
+        dx_edges = _log_prob_dx(x_ptr, x_layout, edges, on_edge, numbers, scale, SIDES)
+        _store(dx_ptr, dx_layout, edges, on_edge, dx_edges)
+
+
+@triton.jit
+def _log_prob_dx(
+    x_ptr, x_layout: _Layout, at: tl.tuple, mask: tl.tensor, numbers: tl.tuple, scale: tl.tensor,
+    SIDES: tl.constexpr,
+):  # fmt: skip
+    """An ignored row has an x, a top and a weight of 0, and so a dx of exactly 0."""
+    wanted, target, top, total, weight = numbers
+    x = _convert(_load(x_ptr, x_layout, at, _skipping(mask, wanted, SIDES)), top.dtype)
+    if SIDES[2] > 1:  # which skipped no row
+        x = tl.where(wanted, x, 0.0)
+    dx = (0.0 - weight / total) * _exp_below(x, top, scale)
+    return tl.where(at[1] == target, dx + weight, dx)
+
+
+# For a row along memory: (up to this length, its scan). The length alone chooses, so a row's bits
+# depend on neither its batch nor its dtype.
+_LOG_PROB_SCANS = (
+    (8192, _Scan(warps=1, places=8, layers=8)),  # more warps would spend their time merging
+    (16384, _Scan(warps=2, places=8, layers=4)),
+    (98304, _Scan(warps=4, places=8, layers=4)),
+    (196608, _Scan(warps=8, places=8, layers=4)),  # few such rows fit in memory, and must fill it
+    (math.inf, _Scan(warps=16, places=8, layers=4)),
+)
+# If 8 does not divide the length, each load takes a register. Two places still make a vector of a
+# row that is cropped from aligned ones.
+_ODD_LOG_PROB_SCANS = (
+    (8192, _Scan(warps=1, places=2, layers=16)),
+    (131072, _Scan(warps=4, places=2, layers=8)),
+    (math.inf, _Scan(warps=8, places=2, layers=8)),
+)
+
+
+def _log_prob_tile(x: _View) -> _Tile:
+    length = x.sizes[_AXIS]
+    padded = _fit(length)
+    if x.nearest != _AXIS:  # rows lie side by side
+        warps = 4 if length <= 256 else 16
+        places = 8 * _WARP * warps
+        layers = _fit(length, 8)
+        # As few rows as fill the box or a sector, so that there are many programs.
+        count = max(places * layers // padded, _SECTOR // x.itemsize)
+        outer, _, inner = _grow((1, padded, 1), count * padded, x)
+        return _Tile((outer, max(places // (outer * inner), 1), inner), layers, warps)
+    if length % 8 and length > 256:
+        return _look_up(_ODD_LOG_PROB_SCANS, length).tile()
+    if length > 1024:
+        return _look_up(_LOG_PROB_SCANS, length).tile()
+    # Several short rows, each in one tile. A layer has at least a vector of each row.
+    layers = _fit(padded // 8, 8)
+    side = padded // layers
+    return _Tile((8 * _WARP * 4 // side, side, 1), layers)
+
+
+def _log_prob_backward_tile(dx: _View, x: _View, peel: bool) -> _Tile:
+    if dx.nearest != _AXIS or x.nearest != _AXIS:
+        return _copy_tile(dx, x)
+    # Every thread loads its rows' numbers, so a program has few threads, with 32 half values each.
+    elements = 1024
+    side = _fit(dx.sizes[_AXIS], elements)
+    return _Tile((elements // side, side, 1), warps=1 if x.itemsize == 2 and not peel else 2)
+
+
+def _any_batch(view: _View) -> _View:
+    """The same view in a form that is compiled alike for any batch and sequence length: aligned
+    even if it is small, and with two outer dims, as logits[:, :-1] has unless its batch is 1."""
+    outer_walk, axis_walk, inner_walk = view.walks
+    if not outer_walk:
+        outer_walk = ((1, view.sizes[_AXIS] * view.sizes[_INNER]),)
+    if len(outer_walk) == 1:
+        outer_walk += ((1, 0),)
+    padded = _view_of((outer_walk, axis_walk, inner_walk), view.itemsize)
+    return padded._replace(alignment=_widest_vector(padded.walks, padded.nearest, view.itemsize))
+
+
+def _one_for_each_row(tensor: Tensor, dim: int) -> _View:
+    """The view of index, or of dy."""
+    return _any_batch(_view(tensor, dim, dim))._replace(alignment=1)
+
+
+def log_prob(x: Tensor, index: Tensor, dim: int, ignore_index: int, scale: float) -> _Launcher:
+    x_view = _any_batch(_view(x, dim, dim + 1))
+    index_view = _one_for_each_row(index, dim)
+    length = x_view.sizes[_AXIS]
+    tile = _log_prob_tile(x_view)
+    tiles = _cdiv(length, tile.layers * tile.sides[_AXIS])
+    x_layout, share = _scan_arguments(x_view, tile, tiles)
+    if x.itemsize == 8:  # it has no EXACT merge, but without vectors its order never changes
+        x_layout = x_view._replace(alignment=1).layout
+    return _bind(
+        _gemskit_log_prob, _bundle_count(x_view, tile.sides), tile,
+        reach=max(x_view.reach, index_view.reach, 2 * index.numel()), sizes=_sizes(x_view),
+        x_layout=x_layout, index_layout=index_view.layout, scale=_constant_if_1(scale),
+        tiles=_constant_if_1(tiles), unit=_unit(length), IGNORE=ignore_index,
+        EXACT=x_view.nearest == _AXIS and x.itemsize < 8, SHARE=share,
+    )  # fmt: skip
+
+
+def log_prob_backward(
+    x: Tensor, index: Tensor, stats: Tensor, dy: Tensor, dim: int, ignore_index: int, scale: float
+) -> _Launcher:
+    x_view = _any_batch(_view(x, dim, dim + 1))
+    dx_view = _dense(x_view.sizes, x.itemsize)
+    dx_view = dx_view._replace(alignment=_any_batch(dx_view).alignment)
+    index_view = _one_for_each_row(index, dim)
+    dy_view = _one_for_each_row(dy, dim)
+    sizes = _sizes(dx_view, x_view)
+    peel = _can_peel(dx_view, x_view) and x.size(dim) >= 128  # or much of it would be edges
+    tile = _log_prob_backward_tile(dx_view, x_view, peel)
+    if peel:
+        dx_view, x_view = _peeled(dx_view), _peeled(x_view)
+    return _bind(
+        _gemskit_log_prob_backward, _programs(dx_view.sizes, tile.sides), tile,
+        reach=max(dx_view.reach, x_view.reach, index_view.reach, dy_view.reach, stats.numel()),
+        sizes=sizes, dx_layout=dx_view.layout, x_layout=x_view.layout,
+        index_layout=index_view.layout, dy_layout=dy_view.layout, scale=_constant_if_1(scale),
+        IGNORE=ignore_index, PEEL=peel,
+    )  # fmt: skip
+
+
 # ---- softmax -------------------------------------------------------------------------------------
 #
-# softmax, log_softmax (LOG) and their gradients. Tensors are (outer, axis, inner), and a row is the
-# elements along the axis. Each formula needs a total over the row before it can write anything:
+# softmax, log_softmax (LOG) and their gradients. Each formula needs a total over the row before it
+# can write anything. A `scale` multiplies every x - top, and dx.
 #
 #                 y                          total                  dx                  total
 #     softmax     exp(x - top) / total       sum(exp(x - top))      y * (dy - total)    sum(dy * y)
@@ -196,11 +650,9 @@ def _store(ptr, layout: _Layout, at: tl.tuple, mask: tl.tensor, values: tl.tenso
 #     layers       so that most of a sum stays inside a thread, and little of the box is padding
 #     EXACT        a sum in integers, so that a row has the same bits in any batch
 #
-# A bundle that fits in one program's registers is resident. Any other is in the next section.
+# A bundle that fits in one program's registers is resident. For any other, see long rows.
 
 _RESIDENT = 16384  # float32 values: dy and y both fit in registers, and a transpose in 64 KB
-_INF = tl.constexpr(math.inf)
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 # exp2 is quicker than exp, but flushes to 0 below 2^-126. So a term is exp(x - top) * _LIFT, which
 # lifts even bfloat16's smallest value, 2^-133, above that.
@@ -217,26 +669,27 @@ _FINE_BITS = tl.constexpr(18)  # 2^-8 is 2^18 steps
 
 @triton.jit
 def _gemskit_softmax_resident(
-    y_ptr, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout, LOG: tl.constexpr,
-    EXACT: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+    y_ptr, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout, scale: tl.tensor,
+    LOG: tl.constexpr, EXACT: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
+    INDEX: tl.constexpr,
 ):  # fmt: skip
     """y = exp(x - top) / total, or its LOG. One program holds a bundle of whole rows."""
     at, mask = _whole_rows(sizes, SIDES, LAYERS, INDEX)
     x = _convert(_load(x_ptr, x_layout, at, mask, -_INF), _sum_type(y_ptr.dtype, x_ptr.dtype))
-    top = _top(x, EXACT)
+    top = _top(x)
     # The layers past LAYERS hold exp(-inf). Given plain zeros, the compiler drops their work.
-    terms = tl.where(_range(LAYERS, 0, 4) < LAYERS, _terms(x - top, y_ptr), 0.0)
+    terms = tl.where(_layers(LAYERS) < LAYERS, _terms(x, top, scale, y_ptr), 0.0)
     if EXACT:
         total = _steps(terms) * (_STEP / _LIFT)
     else:
         total = _row_sum(terms) * (1 / _LIFT)
-    _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG))
+    _store(y_ptr, y_layout, at, mask, _y(x, top, total, scale, y_ptr, LOG))
 
 
 @triton.jit
 def _gemskit_softmax_backward_resident(
     dx_ptr, dy_ptr, y_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
-    y_layout: _Layout,
+    y_layout: _Layout, scale: tl.tensor,
     LOG: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """dx = y * (dy - total), or LOG's formula. One program holds a bundle of whole rows."""
@@ -245,14 +698,7 @@ def _gemskit_softmax_backward_resident(
     dy = _convert(_load(dy_ptr, dy_layout, at, mask), SUM)
     y = _convert(_load(y_ptr, y_layout, at, mask), SUM)
     total = _row_sum(dy if LOG else dy * y)
-    _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG))
-
-
-@triton.jit
-def _rows(bundle: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
-    """The outer and inner indices of a bundle's rows, and their mask."""
-    at, mask = _box(bundle, (sizes[0], 1, sizes[2]), (SIDES[0], 1, SIDES[2]))
-    return at[0], at[2], mask
+    _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, scale, LOG))
 
 
 @triton.constexpr_function
@@ -265,36 +711,20 @@ def _full_layers(layers: int) -> int:
 @triton.jit
 def _whole_rows(sizes: tl.tuple, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr):
     """This program's rows, end to end. The compiler drops the work on layers past LAYERS."""
-    o, i, mask = _rows(tl.program_id(0).to(INDEX), sizes, SIDES)
-    layer = _range(LAYERS, 0, 4)
-    a = (layer * SIDES[1] + _range(SIDES[1], 2, 4)).to(INDEX)
+    o, i, mask = _bundle_rows(tl.program_id(0).to(INDEX), sizes, SIDES)
+    layer = _layers(LAYERS)
+    a = (layer * SIDES[1] + _places(SIDES[1])).to(INDEX)
     inside = (layer < _full_layers(LAYERS)) | (a < sizes[1])
     return (o, a, i), mask & (layer < LAYERS) & inside
 
 
 @triton.jit
-def _row_sum(values: tl.tensor):
-    return tl.sum(tl.sum(values, 0, keep_dims=True), 2, keep_dims=True)
-
-
-@triton.jit
-def _top(x: tl.tensor, EXACT: tl.constexpr):
-    """max(x) along each row. tl.max drops a NaN, and so would an EXACT total, so it becomes inf."""
-    if EXACT:
-        # A GPU's minimum does that in one instruction, and the compiler then drops the second line.
-        # It is for Triton 3.6's interpreter, whose minimum keeps a NaN.
-        x = tl.minimum(x, _INF)
-        x = tl.where(x == x, x, _INF)
-    return tl.max(tl.max(x, 0, keep_dims=True), 2, keep_dims=True)
-
-
-@triton.jit
-def _terms(values: tl.tensor, y_ptr):
-    """exp(values) * _LIFT. Only a half result can afford exp2."""
+def _terms(x: tl.tensor, top: tl.tensor, scale: tl.tensor, y_ptr):
+    """exp((x - top) * scale) * _LIFT. Only a half result can afford exp2."""
     if y_ptr.dtype.element_ty.primitive_bitwidth == 16:
-        return tl.exp2(values * _LOG2_E + _LIFT_BITS)
+        return tl.exp2((x - top) * (scale * _LOG2_E) + _LIFT_BITS)
     else:
-        return tl.exp(values) * _LIFT
+        return tl.exp((x - top) * scale) * _LIFT
 
 
 @triton.jit
@@ -317,29 +747,30 @@ def _steps(terms: tl.tensor):
 
 
 @triton.jit
-def _y(x: tl.tensor, top: tl.tensor, total: tl.tensor, y_ptr, LOG: tl.constexpr):
-    total += top - top  # as in aten, the whole row is NaN unless its top is finite
+def _y(x: tl.tensor, top: tl.tensor, total: tl.tensor, scale: tl.tensor, y_ptr, LOG: tl.constexpr):
+    total = _nan_unless_finite(top, total)  # which makes the whole row NaN, as in aten
     if LOG:
-        return (x - top) - tl.log(total)
+        return _log_p(x, top, total, scale)
     else:
-        return _terms(x - top, y_ptr) * (1 / _LIFT / total)
+        return _terms(x, top, scale, y_ptr) * (1 / _LIFT / total)
 
 
 @triton.jit
-def _dx(dy: tl.tensor, y: tl.tensor, total: tl.tensor, LOG: tl.constexpr):
+def _dx(dy: tl.tensor, y: tl.tensor, total: tl.tensor, scale: tl.tensor, LOG: tl.constexpr):
     if LOG:
-        return dy - tl.exp(y) * total
+        return (dy - tl.exp(y) * total) * scale
     else:
-        return y * (dy - total)
+        return y * (dy - total) * scale
 
 
-class _Rows(NamedTuple):
+class _RowCall(NamedTuple):
     """One call of softmax or its backward, as the planners see it."""
 
     result: _View  # of y, or dx
     inputs: tuple[_View, ...]  # of x, or dy and y
-    backward: bool
+    scale: float
     log: bool
+    backward: bool
     device: torch.device
 
     @property
@@ -364,16 +795,22 @@ class _Rows(NamedTuple):
         """Whether the axis is the first input's nearest group, and no group lies behind it."""
         return self.inputs[0].nearest == _AXIS and self.result.sizes[_INNER] == 1
 
-    def arguments(self) -> dict[str, Any]:
+    @property
+    def exact(self) -> bool:
+        """Whether the forward's bits are stable. That would slow other layouts, and float64."""
+        return self.along_memory and not self.in_float64
+
+    def arguments(self, peel: bool = False) -> dict[str, Any]:
         """Those that every kernel of this direction takes."""
-        arguments: dict[str, Any] = {"sizes": _sizes(*self.views), "LOG": self.log}
-        arguments["reach"] = max([view.reach for view in self.views])
+        arguments: dict[str, Any] = {
+            "reach": max([view.reach for view in self.views]),
+            "sizes": _sizes(*self.views),
+            "scale": _constant_if_1(self.scale),
+            "LOG": self.log,
+        }
         names = ["dx", "dy", "y"] if self.backward else ["y", "x"]
         for name, view in zip(names, self.views, strict=True):
-            arguments[f"{name}_layout"] = view.layout
-        if not self.backward:
-            # Stable bits would slow other layouts, and float64 needs finer steps.
-            arguments["EXACT"] = self.along_memory and not self.in_float64
+            arguments[f"{name}_layout"] = _peeled(view).layout if peel else view.layout
         return arguments
 
 
@@ -383,27 +820,27 @@ class _Rows(NamedTuple):
 # and a layer's side along the row.
 
 
-def _share_along_memory(rows: _Rows, length: int) -> tuple[int, int]:
-    to_hide_latency = min(8 * rows.vector, 32 // rows.itemsize)  # 8 loads, or 32 bytes
+def _work_along_memory(call: _RowCall, length: int) -> tuple[int, int]:
+    to_hide_latency = min(8 * call.vector, 32 // call.itemsize)  # 8 loads, or 32 bytes
     to_stay_in_a_warp = min(length // _WARP, 32)  # which spares the row a barrier
     elements = max(to_hide_latency, to_stay_in_a_warp)
     threads = max(length // elements, _WARP)
-    layers = _cdiv(_VECTOR, rows.vector * rows.itemsize)  # so that a thread has 16 bytes of a row
+    layers = _cdiv(_VECTOR, call.vector * call.itemsize)  # so that a thread has 16 bytes of a row
     # A layer has at most a vector for each thread, so that a thread's layers lie in one row.
-    side = min(length // layers, threads * rows.vector)
+    side = min(length // layers, threads * call.vector)
     # A shorter one than this would scatter a warp's loads. A tiny forward gains more than it loses.
-    shortest = 2 if length <= 8 and not rows.backward else 4
-    return elements, max(side, shortest, rows.vector)
+    shortest = 2 if length <= 8 and not call.backward else 4
+    return elements, max(side, shortest, call.vector)
 
 
-def _share_side_by_side(rows: _Rows, length: int) -> tuple[int, int]:
-    whole_rows = length * rows.vector  # a thread's vector lies across this many rows
+def _work_side_by_side(call: _RowCall, length: int) -> tuple[int, int]:
+    whole_rows = length * call.vector  # a thread's vector lies across this many rows
     elements = min(max(whole_rows, 16), 64)  # enough to hide latency, and few enough for registers
-    if rows.result.nearest == _AXIS:
+    if call.result.nearest == _AXIS:
         layers = 1  # more would cut up the result's runs
     else:
-        layers = min(elements // rows.vector, 16)  # a thread has one element of a row in each
-    shortest = _cdiv(_SHORTEST_RUN, _fit(rows.result.sizes[_INNER]))
+        layers = min(elements // call.vector, 16)  # a thread has one element of a row in each
+    shortest = _cdiv(_SHORTEST_RUN, _fit(call.result.sizes[_INNER]))
     return elements, max(length // layers, shortest)
 
 
@@ -415,254 +852,313 @@ _LAYER_COUNTS = ((4, 1), (12, 2), (math.inf, 4))
 _FEWER_LAYER_COUNTS = ((4, 1), (math.inf, 4))
 
 
-def _resident_tile(rows: _Rows) -> _Tile | None:
+def _resident_tile(call: _RowCall) -> _Tile | None:
     """None if no bundle fits in one program. In large tensors:
 
     float16 rows of 161, dense                     sides (4, 32, 1), 6 layers, 4 warps
     float32 rows of 19, 1,024 of them side by side     (1, 2, 256), 10 layers, 4 warps
     """
-    length = rows.result.sizes[_AXIS]
+    length = call.result.sizes[_AXIS]
     padded = _fit(length)
-    if all(view.nearest == _AXIS for view in rows.views):
-        per_thread, side = _share_along_memory(rows, padded)
+    if all(view.nearest == _AXIS for view in call.views):
+        per_thread, side = _work_along_memory(call, padded)
     else:
-        per_thread, side = _share_side_by_side(rows, padded)
+        per_thread, side = _work_side_by_side(call, padded)
 
     # The bundle has work for 4 warps and runs of a cache line, or the longest runs that fit.
-    capacity = _RESIDENT // 2 if rows.in_float64 else _RESIDENT
+    capacity = _RESIDENT // 2 if call.in_float64 else _RESIDENT
     elements = min(4 * _WARP * per_thread, capacity)
     run_bytes = _CACHE_LINE
     while True:
-        outer, _, inner = _grow((1, padded, 1), elements, *rows.views, run=run_bytes)
+        outer, _, inner = _grow((1, padded, 1), elements, *call.views, run=run_bytes)
         if outer * padded * inner <= capacity:
             break
         run_bytes //= 2
-        if run_bytes < _SHORTEST_RUN * rows.itemsize:
+        if run_bytes < _SHORTEST_RUN * call.itemsize:
             return None
 
     # A large tensor drops the layers that hold only padding. Small ones share their compiles.
     side = min(side, padded)
-    layers = _cdiv(padded if rows.result.small else length, side)
-    counts = _FEWER_LAYER_COUNTS if rows.backward and inner == 1 else _LAYER_COUNTS
+    layers = _cdiv(padded if call.result.small else length, side)
+    counts = _FEWER_LAYER_COUNTS if call.backward and inner == 1 else _LAYER_COUNTS
     layers = _round_up(layers, _look_up(counts, layers))
     assert _full_layers.fn(layers) * side <= length
     warps = _fit(outer * padded * inner // (_WARP * per_thread), 16)
     return _Tile((outer, side, inner), layers, warps)
 
 
-def _bundles(rows: _Rows, sides: _Ints) -> int:
-    """How many bundles of these sides hold all the rows."""
-    outer, _, inner = rows.result.sizes
-    return _cdiv(outer, sides[_OUTER]) * _cdiv(inner, sides[_INNER])
-
-
-def _plan_resident(rows: _Rows) -> _Launcher | None:
-    tile = _resident_tile(rows)
+def _plan_resident(call: _RowCall) -> _Launcher | None:
+    tile = _resident_tile(call)
     if tile is None:
         return None
-    kernel = _gemskit_softmax_backward_resident if rows.backward else _gemskit_softmax_resident
-    return _bind(kernel, _bundles(rows, tile.sides), tile, **rows.arguments())
+    programs = _bundle_count(call.result, tile.sides)
+    if call.backward:
+        return _bind(_gemskit_softmax_backward_resident, programs, tile, **call.arguments())
+    return _bind(_gemskit_softmax_resident, programs, tile, **call.arguments(), EXACT=call.exact)
 
 
-_ROW_PLANNERS = [_plan_resident]  # tried in turn. The next section adds its own
+# Tried in turn. The section on odd rows puts its planner first, and that on long rows last.
+_ROW_PLANNERS = [_plan_resident]
 
 
 def _plan_rows(
-    inputs: Sequence[Tensor], dim: int, dtype: torch.dtype, log: bool, backward: bool
+    inputs: Sequence[Tensor], dim: int, dtype: torch.dtype, scale: float, log: bool, backward: bool
 ) -> _Launcher | None:
-    views = [_view(tensor, dim, dim + 1) for tensor in inputs]
-    result = _dense(views[0].sizes, dtype.itemsize)
-    rows = _Rows(
-        _four_across(result), tuple(map(_four_across, views)), backward, log, inputs[0].device
-    )
+    views = tuple([_at_most_4_across(_view(tensor, dim, dim + 1)) for tensor in inputs])
+    result = _at_most_4_across(_dense(views[0].sizes, dtype.itemsize))
+    call = _RowCall(result, views, scale, log, backward, inputs[0].device)
     for planner in _ROW_PLANNERS:
-        launch = planner(rows)
+        launch = planner(call)
         if launch is not None:
             return launch
     return None
 
 
-def _four_across(view: _View) -> _View:
+def _at_most_4_across(view: _View) -> _View:
     """A vector across rows gives one thread all of them to sum, and eight would be too many."""
     if view.nearest != _AXIS and view.alignment > 4:
         return view._replace(alignment=4)
     return view
 
 
-def softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher | None:
-    return _plan_rows([x], dim, dtype, log=False, backward=False)
+def softmax(x: Tensor, dim: int, dtype: torch.dtype, scale: float) -> _Launcher | None:
+    return _plan_rows([x], dim, dtype, scale, log=False, backward=False)
 
 
-def log_softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher | None:
-    return _plan_rows([x], dim, dtype, log=True, backward=False)
+def log_softmax(x: Tensor, dim: int, dtype: torch.dtype, scale: float) -> _Launcher | None:
+    return _plan_rows([x], dim, dtype, scale, log=True, backward=False)
 
 
-def softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher | None:
-    return _plan_rows([dy, y], dim, dtype, log=False, backward=True)
+def softmax_backward(
+    dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype, scale: float
+) -> _Launcher | None:
+    return _plan_rows([dy, y], dim, dtype, scale, log=False, backward=True)
 
 
-def log_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher | None:
-    return _plan_rows([dy, y], dim, dtype, log=True, backward=True)
+def log_softmax_backward(
+    dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype, scale: float
+) -> _Launcher | None:
+    return _plan_rows([dy, y], dim, dtype, scale, log=True, backward=True)
 
 
-# ---- long rows: softmax of a bundle that no one program can hold ---------------------------------
+# ---- odd rows: softmax of a resident row, peeled -------------------------------------------------
 #
-# This section needs the one above. Without it aten serves these rows: in the last dim, those of
-# over 16,384 elements, or 8,192 in float64.
+# This section needs softmax's. It is only for speed, on attention over any sequence length: without
+# it the first kernel serves these rows, with the same bits and no vectors.
+
+
+@triton.jit
+def _gemskit_softmax_peeled(
+    y_ptr, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout, scale: tl.tensor,
+    LOG: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """The resident kernel for one row's body and its edges. The top and the total are scalars, or
+    Triton would lay out the edges like the body, and every thread would repeat their work."""
+    row = _bundle_rows(tl.program_id(0).to(INDEX), sizes, SIDES)
+    used = _layers(LAYERS) < LAYERS
+    at, mask = _along(row, 0, sizes[1], True, SIDES[1], LAYERS)
+    edges, on_edge = _edges(row, sizes[1])
+    x = _load(x_ptr, x_layout, at, mask & used, -_INF).to(tl.float32)
+    x_edges = _load(x_ptr, x_layout, edges, on_edge, -_INF).to(tl.float32)
+    top = tl.maximum(tl.max(_top(x)), tl.max(_top(x_edges)))
+    steps = tl.sum(_steps(tl.where(used, _terms(x, top, scale, y_ptr), 0.0)))
+    steps += tl.sum(_steps(_terms(x_edges, top, scale, y_ptr)))
+    total = steps * (_STEP / _LIFT)
+    _store(y_ptr, y_layout, at, mask & used, _y(x, top, total, scale, y_ptr, LOG))
+    _store(y_ptr, y_layout, edges, on_edge, _y(x_edges, top, total, scale, y_ptr, LOG))
+
+
+@triton.jit
+def _gemskit_softmax_backward_peeled(
+    dx_ptr, dy_ptr, y_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
+    y_layout: _Layout, scale: tl.tensor,
+    LOG: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """The resident backward, likewise."""
+    row = _bundle_rows(tl.program_id(0).to(INDEX), sizes, SIDES)
+    at, inside = _along(row, 0, sizes[1], True, SIDES[1], LAYERS)
+    mask = inside & (_layers(LAYERS) < LAYERS)
+    edges, on_edge = _edges(row, sizes[1])
+    dy = _load(dy_ptr, dy_layout, at, mask).to(tl.float32)
+    y = _load(y_ptr, y_layout, at, mask).to(tl.float32)
+    dy_edges = _load(dy_ptr, dy_layout, edges, on_edge).to(tl.float32)
+    y_edges = _load(y_ptr, y_layout, edges, on_edge).to(tl.float32)
+    total = tl.sum(_row_sum(dy if LOG else dy * y))
+    total += tl.sum(dy_edges if LOG else dy_edges * y_edges)
+    _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, scale, LOG))
+    _store(dx_ptr, dx_layout, edges, on_edge, _dx(dy_edges, y_edges, total, scale, LOG))
+
+
+_PEEL_FROM = 1025  # elements. In a shorter row the edges cost about what the vectors gain
+
+
+def _peeled_tile(length: int) -> _Tile:
+    """The fewest warps that hold the body in 8 layers, since every warp also works on the edges."""
+    vectors = max(length // 8, 1)
+    warps = _fit(_cdiv(vectors, 8 * _WARP))
+    layers = _cdiv(vectors, _WARP * warps)
+    return _Scan(warps, places=8, layers=layers).tile()
+
+
+def _plan_peeled(call: _RowCall) -> _Launcher | None:
+    outer, length, _ = call.result.sizes
+    if call.itemsize > 2 or call.result.small or not _PEEL_FROM <= length <= _RESIDENT:
+        return None  # narrow loads of float32 keep up with memory
+    if not (call.exact and _can_peel(*call.views)):
+        return None
+    kernel = _gemskit_softmax_backward_peeled if call.backward else _gemskit_softmax_peeled
+    return _bind(kernel, outer, _peeled_tile(length), **call.arguments(peel=True))
+
+
+_ROW_PLANNERS.insert(0, _plan_peeled)
+
+# ---- long rows: softmax of a bundle that is not resident -----------------------------------------
 #
-# A split bundle is cut along its rows into `parts`, each of `tiles` tiles. One program scans its
-# part for the part's totals, posts them on the board, waits for the other parts', and writes its
-# part, which it finds in cache unless the bundle is huge. The board is scratch memory, (bundle,
-# part, outer, word, inner). Its words are the bits of a part's top and total, or backward of its
-# total alone, and -1 marks an empty slot:
+# This section needs softmax's. Without it aten serves these rows: in the last dim, those of over
+# 16,384 elements, or 8,192 in float64.
+#
+# A program scans its rows, and then reads them again, from the cache, to write them. While a row is
+# short enough for that, that is all. A longer bundle is split along its rows into `parts`, each of
+# `tiles` tiles. A program then scans one part, posts that part's top and total on a board, waits
+# for the other parts', and writes its part.
+#
+# The board is scratch memory, (bundle, part, outer, word, inner). Its words are the bits of a
+# part's top and total, or backward of its total alone, and -1 marks an empty slot:
 #
 #     part 0    top 3.0   total 41.7     posted
 #     part 1        -1          -1       still scanning, so parts 0 and 2 wait
 #     part 2    top 2.5   total 52.3     posted
-#
-# Dense rows that are not aligned still get vectors, by PEEL, except in float64. It cuts each tile
-# into an aligned body and up to 14 elements on its edges. For a tile from offset 19 to 37:
-#
-#     offset    16 17 18 | 19 20 21 22 23 | 24 ... 31 | 32 33 34 35 36 37 | 38
-#                        |      edge      |   body    |       edge        |
-#
-# A row along memory is a bundle by itself. Forward, its bits depend on no other row, because on
-# one model of GPU only its length and dtype decide how it is cut, and the pieces merge exactly. But
-# where a peeled body starts does depend on the rows before it. So if the length is ODD, meaning no
-# multiple of 8, each tile is summed exactly too, whether or not it is peeled. That may cost the
-# total 2^-23 of itself for each tile in a part, which shows only in rows of millions.
 
 _CACHED = 2**20  # elements of a bundle, past which the parts in flight no longer fit in cache
 _PATIENCE = 64  # polls for each tile of a part: in all, several times as long as a program runs
 
 
 @triton.jit
-def _gemskit_softmax_split(
-    y_ptr, board, x_ptr, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout,
-    parts: tl.tensor, tiles: tl.tensor, patience: tl.tensor, units: tl.tensor,
-    LOG: tl.constexpr, EXACT: tl.constexpr, ODD: tl.constexpr, PEEL: tl.constexpr,
-    PARTS: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr, INDEX: tl.constexpr,
+def _gemskit_softmax_long(
+    y_ptr, x_ptr, board, sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout,
+    scan_layout: _Layout, scale: tl.tensor, unit: tl.tensor, parts: tl.tensor, tiles: tl.tensor,
+    patience: tl.tensor, LOG: tl.constexpr, EXACT: tl.constexpr, PEEL: tl.constexpr,
+    SHARE: tl.constexpr, PARTS: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
+    INDEX: tl.constexpr,
 ):  # fmt: skip
-    """y = exp(x - top) / total, or its LOG. One program takes one part of a bundle of rows."""
-    SUM: tl.constexpr = _sum_type(y_ptr.dtype, x_ptr.dtype)
-    bundle, mine = _divmod(tl.program_id(0).to(INDEX), parts)
-    is_top = _range(2, 2, 4) == 0  # of a part's two words
-    bits = tl.zeros((PARTS, SIDES[0], 2, SIDES[2]), board.dtype.element_ty)
-    part = mine.to(tl.int32)
-    while part < PARTS:  # once, unless a part is late
-        # A top and a total for each place in the box, so that threads meet only after the loop.
-        tops = tl.full((1, 1, 1) if ODD else SIDES, -_INF, SUM)[None]
-        totals = tl.zeros_like(tops)
-        for tile in range(part * tiles, part * tiles + tiles):
-            at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
-            x, old_tops = _convert(_load(x_ptr, x_layout, at, mask, -_INF, _KEEP), SUM), tops
-            if ODD:  # one top, and as a scalar, or Triton would lay out the edges like the body
-                x_edges = tl.load(x_ptr + edges, on_edge, -_INF).to(SUM)[None, None, None]
-                tops = tl.maximum(tops, tl.maximum(_top(x, EXACT), tl.max(_top(x_edges, EXACT))))
-                steps = tl.sum(_steps(_exp_below(x_edges, tl.max(tops)) * _LIFT))
-                added = (steps + _steps(_exp_below(x, tops) * _LIFT)) * (_STEP / _LIFT)
-            else:
-                tops = tl.maximum(tops, tl.max(x, 0, keep_dims=True))
-                added = tl.sum(_exp_below(x, tops), 0, keep_dims=True)
-            # Left to itself, the compiler might fuse this in one compile and not in another.
-            totals = tl.fma(totals, _exp_below(old_tops, tops), added)
-        words = tl.where(is_top, *_merge(tops, totals, units, EXACT))
-        bits, part = _exchange(board, bits, bundle, part, words, parts, patience, PARTS)
+    """y = exp(x - top) / total, or its LOG. One program takes one part of a bundle of rows.
 
-    words = bits.to(SUM, bitcast=True)  # layers past the last part hold zeros
-    tops = tl.max(tl.where(is_top & (_range(PARTS, 0, 4) < parts), words, -_INF), 2, keep_dims=True)
-    totals = tl.sum(tl.where(is_top, 0.0, words), 2, keep_dims=True)
-    for back in range(tiles):  # backwards: the last tile scanned is the likeliest to be in cache
-        tile = mine * tiles + tiles - 1 - back
-        at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
+    Only the writing peels. Where a body starts depends on the rows before it, and so would a sum.
+    """
+    SUM: tl.constexpr = _sum_type(y_ptr.dtype, x_ptr.dtype)
+    length = sizes[1]
+    bundle, mine = _divmod(tl.program_id(0).to(INDEX), parts)
+    rows = _bundle_rows(bundle, sizes, SIDES)
+    if PARTS == 1:
+        tops, totals = _scan(
+            x_ptr, scan_layout, rows, length, 0, tiles, scale, SUM, _KEEP, SHARE, SIDES, LAYERS
+        )
+    else:
+        is_top = _places(2) == 0  # a part's two words lie along the axis
+        bits = tl.zeros((PARTS, SIDES[0], 2, SIDES[2]), board.dtype.element_ty)
+        part = mine.to(tl.int32)
+        while part < PARTS:  # once, unless a part is late
+            place_tops, place_totals = _scan(
+                x_ptr, scan_layout, rows, length, part * tiles, tiles, scale,
+                SUM, _KEEP, SHARE, SIDES, LAYERS,
+            )  # fmt: skip
+            part_top, part_total = _merge(place_tops, place_totals, scale, unit, EXACT)
+            words = tl.where(is_top, part_top, part_total)
+            bits, part = _exchange(board, bits, bundle, part, words, parts, patience, PARTS)
+        words = bits.to(SUM, bitcast=True)  # a layer for each part, and then layers of zeros
+        posted = _layers(PARTS) < parts
+        tops = tl.max(tl.where(is_top & posted, words, -_INF), 2, keep_dims=True)
+        totals = tl.sum(tl.where(is_top, 0.0, words), 2, keep_dims=True)
+    top, total = _merge(tops, totals, scale, unit, EXACT)
+
+    for turn in range(tiles):
+        at, mask = _tile_to_write(rows, length, mine, tiles, turn, PEEL, SIDES, LAYERS)
         x = _convert(_load(x_ptr, x_layout, at, mask, 0, _DROP), SUM)
-        top, total = _merge(tops, totals, units, EXACT)  # here, it overlaps a lone tile's load
-        if PEEL:  # with the top and the total as scalars, as in the scan
-            x_edges = tl.load(x_ptr + edges, on_edge).to(SUM)
-            tl.store(y_ptr + edges, _y(x_edges, tl.max(top), tl.sum(total), y_ptr, LOG), on_edge)
-        _store(y_ptr, y_layout, at, mask, _y(x, top, total, y_ptr, LOG), _DROP)
+        _store(y_ptr, y_layout, at, mask, _y(x, top, total, scale, y_ptr, LOG), _DROP)
+    if PEEL and mine == 0:  # with scalars, or Triton would lay out the body like the edges
+        edges, on_edge = _edges(rows, length)
+        x_edges = _convert(_load(x_ptr, x_layout, edges, on_edge), SUM)
+        y_edges = _y(x_edges, tl.sum(top), tl.sum(total), scale, y_ptr, LOG)
+        _store(y_ptr, y_layout, edges, on_edge, y_edges)
 
 
 @triton.jit
-def _gemskit_softmax_backward_split(
-    dx_ptr, board, dy_ptr, y_ptr, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
-    y_layout: _Layout, parts: tl.tensor, tiles: tl.tensor, patience: tl.tensor,
+def _tile_to_write(
+    rows: tl.tuple, length: tl.tensor, part: tl.tensor, tiles: tl.tensor, turn: tl.tensor,
+    PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
+):  # fmt: skip
+    """A part is written backwards, since the last tile scanned is the likeliest to be in cache."""
+    SPAN: tl.constexpr = LAYERS * SIDES[1]
+    begin = (part * tiles + tiles - 1 - turn) * SPAN
+    if PEEL:  # as one layer, since the scan's may be too short for vectors
+        return _along(rows, begin, length, PEEL, SPAN, LAYERS=1)
+    else:
+        return _along(rows, begin, length, PEEL, SIDES[1], LAYERS)
+
+
+@triton.jit
+def _gemskit_softmax_backward_long(
+    dx_ptr, dy_ptr, y_ptr, board, sizes: tl.tuple, dx_layout: _Layout, dy_layout: _Layout,
+    y_layout: _Layout, scale: tl.tensor, parts: tl.tensor, tiles: tl.tensor, patience: tl.tensor,
     LOG: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr, SIDES: tl.constexpr,
     LAYERS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """dx = y * (dy - total), or LOG's formula. One program takes one part of a bundle of rows."""
     SUM: tl.constexpr = _sum_type(dx_ptr.dtype, y_ptr.dtype)
+    length = sizes[1]
     bundle, mine = _divmod(tl.program_id(0).to(INDEX), parts)
-    bits = tl.zeros((PARTS, SIDES[0], 1, SIDES[2]), board.dtype.element_ty)
-    part = mine.to(tl.int32)
-    while part < PARTS:  # once, unless a part is late
-        totals = tl.zeros(SIDES, SUM)[None]
-        for turn in range(tiles):  # counting from 0 measured faster here, but not in the forward
-            tile = part * tiles + turn
-            at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
-            terms = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _KEEP), SUM)
-            if not LOG:
-                terms *= _convert(_load(y_ptr, y_layout, at, mask, 0, _KEEP), SUM)
-            if PEEL:  # each place takes an equal share of the edges' sum
-                weights = 1 if LOG else tl.load(y_ptr + edges, on_edge, 0)
-                totals += tl.sum(tl.load(dy_ptr + edges, on_edge, 0).to(SUM) * weights) / SIDES[1]
-            totals += tl.sum(terms, 0, keep_dims=True)
-        bits, part = _exchange(board, bits, bundle, part, _row_sum(totals), parts, patience, PARTS)
+    rows = _bundle_rows(bundle, sizes, SIDES)
+    if PARTS == 1:
+        total = _part_total(
+            dy_ptr, dy_layout, y_ptr, y_layout, rows, length, mine, tiles,
+            SUM, LOG, PEEL, SIDES, LAYERS,
+        )  # fmt: skip
+    else:
+        bits = tl.zeros((PARTS, SIDES[0], 1, SIDES[2]), board.dtype.element_ty)
+        part = mine.to(tl.int32)
+        while part < PARTS:  # once, unless a part is late
+            words = _part_total(
+                dy_ptr, dy_layout, y_ptr, y_layout, rows, length, part, tiles,
+                SUM, LOG, PEEL, SIDES, LAYERS,
+            )  # fmt: skip
+            bits, part = _exchange(board, bits, bundle, part, words, parts, patience, PARTS)
+        total = _row_sum(bits.to(SUM, bitcast=True))
 
-    total = _row_sum(bits.to(SUM, bitcast=True))
-    for back in range(tiles):
-        tile = mine * tiles + tiles - 1 - back
-        at, mask, edges, on_edge = _along(bundle, tile, sizes, PEEL, SIDES, LAYERS)
+    for turn in range(tiles):
+        at, mask = _tile_to_write(rows, length, mine, tiles, turn, PEEL, SIDES, LAYERS)
         dy = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _DROP), SUM)
         y = _convert(_load(y_ptr, y_layout, at, mask, 0, _DROP), SUM)
-        if PEEL:
-            dy_edges = tl.load(dy_ptr + edges, on_edge).to(SUM)
-            y_edges = tl.load(y_ptr + edges, on_edge).to(SUM)
-            tl.store(dx_ptr + edges, _dx(dy_edges, y_edges, tl.sum(total), LOG), on_edge)
-        _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, LOG), _DROP)
+        _store(dx_ptr, dx_layout, at, mask, _dx(dy, y, total, scale, LOG), _DROP)
+    if PEEL and mine == 0:
+        edges, on_edge = _edges(rows, length)
+        dy_edges = _load(dy_ptr, dy_layout, edges, on_edge).to(SUM)
+        y_edges = _load(y_ptr, y_layout, edges, on_edge).to(SUM)
+        _store(dx_ptr, dx_layout, edges, on_edge, _dx(dy_edges, y_edges, tl.sum(total), scale, LOG))
 
 
 @triton.jit
-def _along(
-    bundle: tl.tensor, tile: tl.tensor, sizes: tl.tuple,
-    PEEL: tl.constexpr, SIDES: tl.constexpr, LAYERS: tl.constexpr,
+def _part_total(
+    dy_ptr, dy_layout: _Layout, y_ptr, y_layout: _Layout, rows: tl.tuple, length: tl.tensor,
+    part: tl.tensor, tiles: tl.tensor, SUM: tl.constexpr, LOG: tl.constexpr, PEEL: tl.constexpr,
+    SIDES: tl.constexpr, LAYERS: tl.constexpr,
 ):  # fmt: skip
-    """The indices and the mask of a bundle's tile number `tile`, counted along its rows, and the
-    offsets and the mask of its edges."""
-    # Compared apart, a layer's start and a place in it need no register for each element.
-    first, place = _range(LAYERS, 0, 4) * SIDES[1], _range(SIDES[1], 2, 4)
-    begin = tile * LAYERS * SIDES[1]
-    edges = tl.arange(0, 16)
-    if PEEL:  # which indexes all the rows as one
-        begin += bundle * sizes[1]
-        end = tl.minimum(begin + LAYERS * SIDES[1], (bundle + 1) * sizes[1])
-        start = (begin + 7) >> 3 << 3  # the shifts tell the compiler that 8 divides it
-        body = tl.maximum(end - start, 0) >> 3 << 3
-        edges += begin
-        edges = tl.where(edges < start, edges, edges + body)
-        return (0, start + first + place), place < body - first, edges, edges < end
-    else:
-        o, i, mask = _rows(bundle, sizes, SIDES)
-        first += begin
-        return (o, first + place, i), mask & (place < sizes[1] - first), edges, False
-
-
-@triton.jit
-def _merge(tops: tl.tensor, totals: tl.tensor, units: tl.tensor, EXACT: tl.constexpr):
-    """A row's top and total, from those of its pieces. An EXACT sum counts in int64, with `units`
-    to 1. That is a power of two, or a total of 1 could come back as less, and give a p over 1."""
-    top = _top(tops + totals * 0, EXACT)  # a NaN in the row shows only in its piece's total
-    totals *= _exp_below(tops, top)
-    if EXACT:
-        return top, _row_sum((totals * units).to(tl.int64)).to(tl.float32) / units
-    else:
-        return top, _row_sum(totals)
-
-
-@triton.jit
-def _exp_below(values: tl.tensor, top: tl.tensor):
-    """exp(values - top), but 0 and not NaN where both are -inf."""
-    return tl.exp2((values - tl.where(top == -_INF, 0.0, top)) * _LOG2_E)
+    """The backward's total over one part. A peeled row's edges count with the first."""
+    totals = tl.zeros(SIDES, SUM)[None]
+    for turn in range(tiles):
+        begin = (part * tiles + turn) * (LAYERS * SIDES[1])
+        at, mask = _along(rows, begin, length, PEEL, SIDES[1], LAYERS)
+        terms = _convert(_load(dy_ptr, dy_layout, at, mask, 0, _KEEP), SUM)
+        if not LOG:
+            terms *= _convert(_load(y_ptr, y_layout, at, mask, 0, _KEEP), SUM)
+        totals += tl.sum(terms, 0, keep_dims=True)
+    total = _row_sum(totals)
+    if PEEL:
+        edges, on_edge = _edges(rows, length)
+        edge_terms = _load(dy_ptr, dy_layout, edges, on_edge & (part == 0)).to(SUM)
+        if not LOG:
+            edge_terms *= _load(y_ptr, y_layout, edges, on_edge & (part == 0)).to(SUM)
+        total += tl.sum(edge_terms)
+    return total
 
 
 @triton.jit
@@ -687,9 +1183,9 @@ def _exchange(
     # is its own flag, so nothing needs ordering.
     tl.atomic_xchg(slots + part * words.numel, posted, sem="relaxed")
     tl.debug_barrier()  # or a thread could miss what its own program has posted, and scan it again
-    each = _range(PARTS, 0, 4)
+    each = _layers(PARTS)
     slots += each * words.numel
-    late = 0
+    late = 0  # the first part that has not posted, or PARTS once all have
     while (late < PARTS) & (patience >= 0):
         bits = tl.load(slots, each < parts, 0, volatile=True)
         late = tl.min(tl.where(bits == -1, each, PARTS))
@@ -703,100 +1199,156 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _bundle(views: Sequence[_View], elements: int) -> tuple[int, int, int]:
-    """The sides of the smallest box with runs of `elements`, in the fewest rows that do."""
-    run = elements * views[1].itemsize
-    outer, _, inner = _grow((1, _fit(views[0].sizes[1]), 1), 1, *views, run=run)
-    return outer, _grow((outer, 1, inner), 1, *views, run=run)[1], inner
+def _bundle_sides(call: _RowCall, run: int) -> _Ints:
+    """The sides of the smallest box with runs of `run` elements, in the fewest rows that do."""
+    run_bytes = run * call.itemsize
+    whole_row = (1, _fit(call.result.sizes[_AXIS]), 1)
+    outer, _, inner = _grow(whole_row, 1, *call.views, run=run_bytes)
+    _, side, _ = _grow((outer, 1, inner), 1, *call.views, run=run_bytes)
+    return outer, side, inner
 
 
-def _split_tile(views: Sequence[_View], multiprocessors: int) -> tuple[_Tile, int]:
-    """The tile, and how many of them make a part.
+# For a bundle of one row: (up to this length, (its scan, the tiles in a part)). The length and the
+# dtype alone choose, which keeps the forward's bits in any batch.
+#
+# A row is _WHOLE, with one program and no board, wherever that is no slower: never past 128 KB. It
+# spares a sampler a launch. Too many long rows in flight push each other out of the cache, so
+# longer ones get more warps. Fewer layers suit lengths that would leave a last tile nearly empty.
+#
+# The parts of a split row wait for each other. So they are short, and their programs small.
+_WHOLE = None  # the row is not split
+_HALF_ROWS = (
+    (20480, (_Scan(warps=8, places=8, layers=2), _WHOLE)),
+    (28672, (_Scan(warps=8, places=8, layers=4), _WHOLE)),
+    (32768, (_Scan(warps=16, places=8, layers=4), _WHOLE)),
+    (40960, (_Scan(warps=16, places=8, layers=2), _WHOLE)),
+    (65536, (_Scan(warps=16, places=8, layers=4), _WHOLE)),
+    (math.inf, (_Scan(warps=4, places=8, layers=8), 1)),
+)
+_ODD_HALF_ROWS = (  # 8 does not divide their length, so each load is narrow and takes a register
+    (24576, (_Scan(warps=8, places=1, layers=16), _WHOLE)),
+    (40960, (_Scan(warps=16, places=2, layers=8), _WHOLE)),
+    (math.inf, (_Scan(warps=4, places=1, layers=32), 3)),
+)
+_FLOAT32_ROWS = (
+    (24576, (_Scan(warps=4, places=4, layers=8), 1)),  # whole is 7% slower, and spares no sampler
+    (32768, (_Scan(warps=16, places=4, layers=8), _WHOLE)),
+    (math.inf, (_Scan(warps=4, places=4, layers=8), 1)),
+)
+_FLOAT64_ROWS = ((math.inf, (_Scan(warps=8, places=2, layers=8), 1)),)
+_BACKWARD_SCANS = {  # by itemsize. It holds two tensors, and is quickest in parts of one tile
+    2: _Scan(warps=4, places=8, layers=4),
+    4: _Scan(warps=8, places=4, layers=4),
+    8: _Scan(warps=8, places=2, layers=4),
+}
 
-    `part_bytes` is the input that a part aims for: 1 asks for the most parts, 2^62 for the fewest.
-    `run` counts elements.
 
-    bfloat16 rows of 128,256, dense                   sides (1, 1024, 1), 8 layers, 1 tile a part
-    float32 rows of 8,192, 4,096 of them side by side         (1, 32, 32), 8 layers, 2 tiles a part
+def _lone_row_tile(call: _RowCall) -> tuple[_Tile, int]:
+    """The tile for a bundle of one row, and into how many parts it is split."""
+    length = call.result.sizes[_AXIS]
+    part_tiles: int | None
+    if call.backward:
+        scan, part_tiles = _BACKWARD_SCANS[call.itemsize], 1
+    elif call.itemsize == 2:
+        scan, part_tiles = _look_up(_ODD_HALF_ROWS if length % 8 else _HALF_ROWS, length)
+    else:
+        scan, part_tiles = _look_up(_FLOAT32_ROWS if call.itemsize == 4 else _FLOAT64_ROWS, length)
+
+    # A cap of 64 registers lets more programs run. But float64 would spill under it, and so would
+    # a thread that must load its 8 places one by one, as from a cropped row.
+    narrow_loads = scan.places == 8 and call.inputs[0].alignment < 8 and not call.backward
+    tile = scan.tile(registers=None if call.in_float64 or narrow_loads else 64)
+    if part_tiles is _WHOLE:
+        return tile, 1
+    parts = _cdiv(length, part_tiles * tile.layers * tile.sides[_AXIS])
+    return tile, min(parts, _multiprocessors(call.device))  # so that all of them can run at once
+
+
+def _side_by_side_tile(call: _RowCall) -> tuple[_Tile, int]:
+    """The tile for a bundle of several rows, and into how many parts it is split. For example:
+
+    float32 rows of 8,192, 4,096 of them side by side      sides (1, 32, 32), 8 layers, 16 parts
     """
-    result, *inputs = views
-    length, itemsize = result.sizes[1], inputs[0].itemsize
-    read = itemsize * len(inputs)  # bytes for each element, which is 2 only in a half forward
-    vector = max([view.alignment for view in views])
-    registers = None
-    rows = math.prod(_bundle(views, 32)[::2])
-    if rows == 1:
-        # Programs wait on memory and on each other, so the more that fit the better. But 64
-        # registers would spill in an unaligned half forward, and when widening to float64.
-        if result.itemsize < 8:
-            registers = 80 if read == 2 and vector < 8 else 64
-        warps = min(max(read, 2 if length % 8 else 4), 8)  # an ODD half row gains from fewer
-        # Its board is cheap, so parts are as short as can be, to stay in cache. The tile is that of
-        # an aligned row, so that alignment does not move the cuts.
-        run, part_bytes, vector = 32, 1, 16 // itemsize
-    elif rows * length <= _CACHED:  # a board with slots for many rows needs more work to pay for it
-        run, warps, part_bytes = 32, 8, 2**16
-    else:  # it will be read twice anyway, so one wave of large programs streams it in long runs
-        run, warps, part_bytes = 128, 16, 2**62
+    length = call.result.sizes[_AXIS]
+    multiprocessors = _multiprocessors(call.device)
+    read = call.itemsize * len(call.inputs)  # bytes for each element
+    outer, _, inner = _bundle_sides(call, 32)
+    cached = outer * inner * length <= _CACHED
+    # If it will be read from memory twice, one wave of large programs streams it in long runs.
+    run, warps = (32, 8) if cached else (128, 16)
+    threads = _WARP * warps
 
     # Shorten the runs while a bundle has too many rows, or too few programs would fill the GPU.
     while True:
-        outer, side, inner = _bundle(views, run)
-        rows, bundles = outer * inner, _programs(result.sizes[::2], (outer, inner))
-        # Parts wait for each other, so all should run at once. A thread polls at most 16 slots,
-        # and a row has two for each part forward and one backward.
-        most_parts = max(1, min(multiprocessors, 8 * 32 * warps * len(inputs) // rows))
-        if run == 4 or (rows <= 256 and bundles * most_parts > 0.75 * multiprocessors):
+        outer, side, inner = _bundle_sides(call, run)
+        count = outer * inner  # of rows
+        bundles = _bundle_count(call.result, (outer, side, inner))
+        # Parts wait for each other, so all should run at once. A thread polls at most 16 slots.
+        most_parts = max(1, min(multiprocessors, 16 * threads // (count * _words(call))))
+        if run == 4 or (count <= 256 and bundles * most_parts > 0.75 * multiprocessors):
             break
         run //= 2
-    parts = _cdiv(rows * length * read, part_bytes)
-    parts = min(max(parts, multiprocessors // bundles), most_parts)
+    parts = max(multiprocessors // bundles, 1)
+    if cached:  # short parts stay in cache, and 64 KB each repay a board for many rows
+        parts = max(parts, _cdiv(count * length * read, 2**16))
 
-    # A thread takes 128 bytes of input. With several rows it takes at most 32 elements, to leave
-    # registers for their totals. `span` is the tile's length along each row.
-    span = 32 * warps * min(128 // read, 64 if rows == 1 else 32) // rows
+    # A thread takes 128 bytes, but at most 32 elements, to leave registers for their totals.
+    span = threads * min(128 // read, 32) // count
     # Along the rows, a box needs only a run, and a vector for each thread. The rest is layers.
-    side = min(max(side, 32 * warps * vector // rows), span)
-    return _Tile((outer, side, inner), span // side, warps, registers), _cdiv(length, span * parts)
+    side = min(max(side, threads * call.vector // count), span)
+    return _Tile((outer, side, inner), span // side, warps), min(parts, most_parts)
 
 
-def _plan_split(rows: _Rows) -> _Launcher:
-    length = rows.result.sizes[_AXIS]
-    odd = rows.along_memory and not rows.in_float64 and length % 8 > 0
-    tile, tiles = _split_tile(rows.views, _multiprocessors(rows.device))
-    parts = _cdiv(length, tiles * tile.layers * tile.sides[_AXIS])
-    programs = parts * _bundles(rows, tile.sides)
-    slots = tile.sides[_OUTER] * tile.sides[_INNER] * (1 if rows.backward else 2)
-    arguments = rows.arguments()
-    if not rows.backward:
-        arguments |= {"ODD": odd, "units": 2.0**62 / _fit(length)}  # no total exceeds the length
-    launch = _bind(
-        _gemskit_softmax_backward_split if rows.backward else _gemskit_softmax_split,
-        programs, tile, **arguments, parts=parts, tiles=_one_known(tiles),
-        patience=_PATIENCE * tiles,
-        PEEL=odd and all(view.walks == rows.result.walks for view in rows.inputs),
-        # No two of a program's threads may poll one slot, or they could disagree on who is late.
-        PARTS=max(_fit(parts), _WARP * tile.warps // slots),
-    )  # fmt: skip
-    word = torch.int64 if rows.in_float64 else torch.int32
-    return lambda out, *xs: launch(out, out.new_full([programs * slots], -1, dtype=word), *xs)
+def _words(call: _RowCall) -> int:
+    """How many a part posts for each row."""
+    return 1 if call.backward else 2
 
 
-_ROW_PLANNERS.append(_plan_split)
+def _plan_long(call: _RowCall) -> _Launcher:
+    length = call.result.sizes[_AXIS]
+    outer, _, inner = _bundle_sides(call, 32)
+    tile, most_parts = _lone_row_tile(call) if outer * inner == 1 else _side_by_side_tile(call)
+    span = tile.layers * tile.sides[_AXIS]
+    tiles = _cdiv(length, span * most_parts)
+    parts = _cdiv(length, span * tiles)
+    programs = parts * _bundle_count(call.result, tile.sides)
+
+    peel = call.exact and _can_peel(*call.views)
+    arguments = call.arguments(peel)
+    arguments |= {"PEEL": peel, "tiles": _constant_if_1(tiles), "patience": _PATIENCE * tiles}
+    if call.backward:
+        kernel = _gemskit_softmax_backward_long
+    else:
+        kernel = _gemskit_softmax_long
+        arguments["scan_layout"], arguments["SHARE"] = _scan_arguments(call.inputs[0], tile, tiles)
+        arguments |= {"unit": _unit(length), "EXACT": call.exact}
+    if parts == 1:
+        return _bind(kernel, programs, tile, **arguments, board=_ZERO, parts=_ONE, PARTS=1)
+
+    slots = tile.sides[_OUTER] * tile.sides[_INNER] * _words(call)  # of one part
+    # No two of a program's threads may poll one slot, or they could disagree on who is late.
+    polled = max(_fit(parts), _WARP * tile.warps // slots)
+    launch = _bind(kernel, programs, tile, **arguments, parts=parts, PARTS=polled)
+    word = torch.int64 if call.in_float64 else torch.int32
+
+    def launch_with_board(out: Tensor, *inputs: Tensor) -> None:
+        launch(out, *inputs, out.new_full([programs * slots], -1, dtype=word))
+
+    return launch_with_board
+
+
+_ROW_PLANNERS.append(_plan_long)
 
 # ---- addmv ---------------------------------------------------------------------------------------
 #
-# mat is (rows, cols), and a program walks a block of rows along the columns, tile after tile.
+# mat's `sizes` are (rows, cols). A program walks a block of rows along the columns, tile by tile.
 #
 # A thread takes 32 elements if it loads vectors of 4 or more, or peels. Narrower loads take more
 # registers for the same bytes in flight, so it then takes 16. Layers share one array of sums.
 #
-# Many long rows that are not known to be aligned still get vectors, since rows 8 apart are
-# misaligned alike. With PEEL a block is every eighth row. Each has the same head of up to 7
-# elements, then a body that is loaded as vectors, then a tail. For rows of 19 that start aligned:
-#
-#     rows 0, 8, 16 ...     head 0    body 16    tail 3
-#     rows 1, 9, 17 ...     head 5    body 8     tail 6
+# Many long rows that are not known to be aligned are peeled, as the section on peeling draws it.
+# Here a block's rows share each load of vec, so their bodies must start at one column, the `head`.
+# Rows 8 apart are misaligned alike, so with PEEL a block is every eighth row.
 
 
 @triton.jit
@@ -823,7 +1375,7 @@ def _gemskit_addmv(
         origin = tl.multiple_of((address >> 4 << 4).to(mat_ptr.dtype), 16)
         lead = (address % 16 * 8 // mat_ptr.dtype.element_ty.primitive_bitwidth).to(tl.int32)
         head = (-(lead + block % 8 * stride)) & 7  # elements up to the next multiple of 8
-        body = (cols - head) >> 3 << 3  # a multiple of 8, in a form that tells the compiler so
+        body = _whole_vectors(cols - head)
 
         edge = _range(16, 2, 3)  # the head and the tail, which count with the first part
         edge = tl.where(edge < head, edge, edge + body)
@@ -831,7 +1383,7 @@ def _gemskit_addmv(
         mat_edges = _load(mat_ptr, mat_layout, (row, edge), (row < rows) & on_edge).to(SUM)
         vec_edges = tl.load(vec_ptr + edge * vec_stride, on_edge, 0).to(SUM)
 
-        row_ptr = origin + ((lead + row * stride + 7) >> 3 << 3)
+        row_ptr = origin + _whole_vectors(lead + row * stride + 7)
         cols = body
         vec_ptr += head * vec_stride
     else:
@@ -923,7 +1475,7 @@ def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> 
     reach = max(view.reach, rows * bias_stride, cols * vec_stride)
     products = _bind(
         _gemskit_addmv, blocks * parts, tile, reach, sizes=_sizes(view), bias_stride=bias_stride,
-        mat_layout=view.layout, vec_stride=_one_known(vec_stride), parts=_one_known(parts),
+        mat_layout=view.layout, vec_stride=_constant_if_1(vec_stride), parts=_constant_if_1(parts),
         tiles=tiles, PEEL=peel,
         beta=beta, alpha=alpha if parts == 1 else 1.0, BIAS=beta != 0 and parts == 1,
     )  # fmt: skip
@@ -954,6 +1506,10 @@ def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> 
 #
 #     o    0 1 2 | 3 4 5 | 6 7
 #     i      0   |   1   |  2
+#
+# gemskit.py keeps the ratio between 0.5 / outputs and 2 * inputs.
+
+DTYPES.add(torch.uint8)  # which only the forward gets
 
 
 @triton.jit
@@ -975,12 +1531,53 @@ def _gemskit_upsample_nearest1d(
     _store(y_ptr, y_layout, at, mask, _load(x_ptr, x_layout, (row, i), mask))
 
 
+@triton.jit
+def _gemskit_upsample_nearest1d_exact(
+    y_ptr, x_ptr, y_sizes: tl.tuple, x_sizes: tl.tuple, y_layout: _Layout, x_layout: _Layout,
+    FACTOR: tl.constexpr, SIDES: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """y[row, i * FACTOR : (i + 1) * FACTOR] = x[row, i], where FACTOR is a power of two.
+
+    One program loads a box of x, as vectors and with no gather. Its readers are a box of y.
+    """
+    number = tl.program_id(0).to(INDEX)
+    at, mask = _box(number, x_sizes, SIDES)
+    x = _load(x_ptr, x_layout, at, mask)
+    repeated = x[:, :, :, None].broadcast_to(1, SIDES[0], SIDES[1], FACTOR)
+    at, mask = _box(number, y_sizes, (SIDES[0], SIDES[1] * FACTOR))
+    _store(y_ptr, y_layout, at, mask, repeated.reshape(1, SIDES[0], SIDES[1] * FACTOR))
+
+
+def _whole_factor(inputs: int, outputs: int, ratio: float) -> int | None:
+    """The power of two by which each input is repeated, if the stretch is just that."""
+    factor = outputs // inputs
+    if outputs != inputs * factor or ratio * factor != 1:
+        return None
+    if outputs > 2**24:  # past which float32 skips integers
+        return None
+    if factor != _fit(factor, 256):  # a box must hold several inputs' readers
+        return None
+    return factor
+
+
 def _gathered(view: _View) -> _View:
     """Along a row these loads are a gather, so only a vector across rows is left."""
     return view._replace(alignment=_alignment(_ROWS, view))
 
 
 def upsample_nearest1d(x: Tensor, outputs: int, ratio: float) -> _Launcher:
+    factor = _whole_factor(x.size(2), outputs, ratio)
+    if factor is not None and x.stride(2) == 1:
+        x_view = _view(x, 0 if x.is_contiguous() else 2)  # dense rows are repeated as one
+        rows, inputs = x_view.sizes
+        y_view = _dense((rows, inputs * factor), x.itemsize)
+        tile = _Tile(_grow((1, 1), 4096 // x.itemsize // factor, x_view))  # 4 KB of y, as in a copy
+        return _bind(
+            _gemskit_upsample_nearest1d_exact, _programs(x_view.sizes, tile.sides), tile,
+            reach=max(x_view.reach, y_view.reach), y_sizes=_sizes(y_view), x_sizes=_sizes(x_view),
+            y_layout=y_view.layout, x_layout=x_view.layout, FACTOR=factor,
+        )  # fmt: skip
+
     x_view = _gathered(_view(x, 2))
     rows, inputs = x_view.sizes
     y_view = _dense((rows, outputs), x.itemsize)
@@ -1074,18 +1671,6 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
     return _Tile((*sides, threads), layers, warps=2)
 
 
-def _whole_factor(inputs: int, outputs: int, ratio: float) -> int | None:
-    """The power of two by which each input is repeated, if the stretch is just that."""
-    factor = outputs // inputs
-    if outputs != inputs * factor or ratio * factor != 1:
-        return None
-    if outputs > 2**24:  # past which float32 skips integers
-        return None
-    if factor != _fit(factor, 256):  # a box must hold several inputs' readers
-        return None
-    return factor
-
-
 def upsample_nearest1d_backward(dy: Tensor, inputs: int, ratio: float) -> _Launcher:
     dy_view = _view(dy, 2)
     rows, outputs = dy_view.sizes
@@ -1151,6 +1736,10 @@ def _plan_readers(dx: _View, dy: _View, ratio: float) -> _Launcher:
 
 
 # ---- slice_backward ------------------------------------------------------------------------------
+#
+# gemskit.py keeps the step at most the axis's length plus one.
+
+DTYPES |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 @triton.jit
@@ -1200,15 +1789,15 @@ def slice_backward(dy: Tensor, dim: int, length: int, start: int, step: int) -> 
         dx_layout=dx_view.layout, dy_layout=dy_view.layout,
         count=_aligned(dy_view.sizes[_AXIS] // width, vector), start=_aligned(start, vector),
         # A constant is quicker to divide by.
-        step=tl.constexpr(step) if step <= 4 and not dx_view.small else _one_known(step),
-        width=_one_known(width),
+        step=tl.constexpr(step) if step <= 4 and not dx_view.small else _constant_if_1(step),
+        width=_constant_if_1(width),
     )  # fmt: skip
 
 
 # ---- unfold_backward -----------------------------------------------------------------------------
 #
 # dy arrives with k last, and is viewed as (outer, window, k, inner). Element k of a window came
-# from a = window * step + k.
+# from a = window * step + k. gemskit.py keeps the step at most the axis's length plus one.
 #
 # dx's axis is cut into hops of pitch = leap * step elements, and dx is (outer, hop, offset, inner),
 # whose `sizes` the kernel gets. `length` is that of dx's axis, and `size` that of a window. The
@@ -1320,8 +1909,8 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
         reach=max(dx_view.reach, dy_view.reach) + 2 * leap * step * k_stride,
         sizes=_sizes(dx_view, dy_view), dx_layout=dx_view.layout, dy_layout=dy_view.layout,
         length=_aligned(length, _alignment(_OFFSET, dx_view)), windows=windows,
-        size=_aligned(size, vector), step=_aligned(step, vector), leap=_one_known(leap),
-        turns=_one_known(_cdiv(taps, tile.layers)), FLAT=flat,
+        size=_aligned(size, vector), step=_aligned(step, vector), leap=_constant_if_1(leap),
+        turns=_constant_if_1(_cdiv(taps, tile.layers)), FLAT=flat,
         tap_stride=_aligned(step * k_stride - window_stride, dy_view.alignment),
     )  # fmt: skip
 
@@ -1329,7 +1918,7 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
 # ---- Views: where a tensor's elements lie --------------------------------------------------------
 #
 # A view cuts a tensor's dims into a few groups, and a kernel indexes each group with one number.
-# Most ops see (outer, axis, inner): the dims before `dim`, that dim, and the dims after it. A
+# An op along a dim sees (outer, axis, inner): the dims before it, that dim, and those after it. A
 # group's walk lists its dims as (size, stride), innermost first, merged where they can be.
 #
 #     x = torch.empty(4, 6, 8, 16)[:, :5], dim = 2
@@ -1346,8 +1935,7 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
 # small view's alignment is 1, so that its shapes share their compiles, unless its rows are so long
 # that few programs take them, as a sampler's are.
 
-_OUTER, _AXIS, _INNER = 0, 1, 2  # the groups of most views,
-_ROWS, _COLS = 0, 1  # and of a matrix
+_OUTER, _AXIS, _INNER = 0, 1, 2  # the groups of an op along a dim
 _SMALL = 2**23  # bytes up to which launching costs more than running, so kernels are kept generic
 _LONG_RUN = 2**14  # elements along memory, past which even a small view is aligned
 
@@ -1377,9 +1965,9 @@ class _View(NamedTuple):
             numbers: list[int] = []
             for size, stride in walk:
                 if stride == 1:
-                    numbers += _ONE, _aligned(size, self.alignment)
+                    numbers += [_ONE, _aligned(size, self.alignment)]
                 else:
-                    numbers += _aligned(stride, self.alignment), size
+                    numbers += [_aligned(stride, self.alignment), size]
             if numbers:
                 numbers.pop()  # the outermost dim's size, which takes whatever is left
             elif group == 0:  # so that a batch of 1 shares its compile with larger ones
@@ -1407,9 +1995,9 @@ def _walk(dims: Sequence[tuple[int, int]]) -> _Walk:
     """From dims as (size, stride), outermost first."""
     walk: list[tuple[int, int]] = []
     for size, stride in reversed(dims):
-        if walk and stride == math.prod(walk[-1]):  # it goes on where the last dim ends
-            last_size, last_stride = walk.pop()
-            walk.append((last_size * size, last_stride))
+        last_size, last_stride = walk[-1] if walk else (0, 0)
+        if walk and stride == last_size * last_stride:  # it goes on where the last dim ends
+            walk[-1] = (last_size * size, last_stride)
         elif size > 1:
             walk.append((size, stride))
     return tuple(walk)
@@ -1431,12 +2019,16 @@ def _view_of(walks: Sequence[_Walk], itemsize: int) -> _View:
     order = tuple(sorted(last_first, key=lambda group: distances[group]))
     reach = max(last_offset, math.prod(sizes))
 
-    alignment = 1
-    nearest = order[0]
-    if distances[nearest] == 1 and (reach * itemsize > _SMALL or sizes[nearest] > _LONG_RUN):
-        numbers = [size if stride == 1 else stride for walk in walks for size, stride in walk]
-        alignment = math.gcd(8, _VECTOR // itemsize, *numbers)
+    generic = reach * itemsize <= _SMALL and sizes[order[0]] <= _LONG_RUN
+    alignment = 1 if generic else _widest_vector(walks, order[0], itemsize)
     return _View(tuple(sizes), tuple(walks), order, alignment, reach, itemsize)
+
+
+def _widest_vector(walks: Sequence[_Walk], nearest: int, itemsize: int) -> int:
+    if not walks[nearest] or walks[nearest][0][1] != 1:  # no dim has a stride of 1
+        return 1
+    numbers = [size if stride == 1 else stride for walk in walks for size, stride in walk]
+    return math.gcd(8, _VECTOR // itemsize, *numbers)
 
 
 @functools.lru_cache
@@ -1470,7 +2062,7 @@ def _sizes(*views: _View) -> _Ints:
     for view in views:
         sizes[view.nearest] = _aligned(sizes[view.nearest], _alignment(view.nearest, *views))
     batch, *others = sizes  # a batch of 1 shares its compile with larger ones
-    return batch, *map(_one_known, others)
+    return batch, *map(_constant_if_1, others)
 
 
 # An int's class is how a note for the compiler travels with it, through any tuple, to _compile.
@@ -1497,7 +2089,7 @@ def _aligned(number: int, alignment: int) -> int:
     return _MULTIPLES[math.gcd(number, alignment)](number)
 
 
-def _one_known(number: int) -> int:
+def _constant_if_1(number: _Value) -> _Value:
     """The same number, compiled in if it is 1, which saves a division or a loop."""
     return _ONE if number == 1 else number
 
@@ -1505,16 +2097,6 @@ def _one_known(number: int) -> int:
 # ---- Tiles: what one program takes ---------------------------------------------------------------
 
 _CACHE_LINE = 128  # bytes
-_SECTOR = 32  # bytes, the least that memory moves
-
-
-class _Tile(NamedTuple):
-    """A kernel's SIDES and LAYERS, its warps, and a cap on their registers."""
-
-    sides: _Ints
-    layers: int = 1
-    warps: int = 4
-    registers: int | None = None  # for each thread; with fewer, more programs run at once
 
 
 def _cdiv(size: int, block: int) -> int:  # triton.cdiv costs microseconds on the host
@@ -1536,8 +2118,10 @@ def _look_up(table: Sequence[tuple[float, _Value]], size: int) -> _Value:
     return next(value for limit, value in table if size <= limit)
 
 
-def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
-    return math.prod(map(_cdiv, sizes, sides))
+def _bundle_count(view: _View, sides: _Ints) -> int:
+    """How many bundles of these sides hold all the rows."""
+    outer, _, inner = view.sizes
+    return _cdiv(outer, sides[_OUTER]) * _cdiv(inner, sides[_INNER])
 
 
 def _side(size: int, min_side: int) -> int:
@@ -1609,6 +2193,16 @@ def _doubled(start: _Ints, elements: int, run: int, rooms: tuple[_Room, ...]) ->
         sides[group] *= 2
 
 
+# ---- More tiles: for every op but softmax --------------------------------------------------------
+
+_ROWS, _COLS = 0, 1  # the groups of a matrix
+_SECTOR = 32  # bytes, the least that memory moves
+
+
+def _programs(sizes: Sequence[int], sides: Sequence[int]) -> int:
+    return math.prod(map(_cdiv, sizes, sides))
+
+
 def _copy_tile(result: _View, source: _View) -> _Tile:
     """For a kernel that only moves values."""
     start = (1,) * len(result.sizes)
@@ -1648,14 +2242,12 @@ def _bind(kernel: Any, programs: int, tile: _Tile, reach: float, **arguments: An
         return functools.partial(kernel[(programs,)], **arguments)
 
     values = tuple([_constant(x) if name.isupper() else x for name, x in arguments.items()])
-    starters: dict[tuple[bool, ...] | None, _Starter] = {}  # by which pointers are aligned
+    starters: dict[tuple[bool, ...], _Starter] = {}  # by which pointers are aligned, if not all
 
     def launch(*tensors: Tensor) -> None:
         pointers = tuple(map(Tensor.data_ptr, tensors))
-        if math.gcd(_VECTOR, *pointers) == _VECTOR:
-            aligned = None  # all of them, which is the rule and is quick to see
-        else:
-            aligned = tuple([pointer % _VECTOR == 0 for pointer in pointers])
+        all_aligned = math.gcd(*pointers) % _VECTOR == 0  # quicker than a test of each
+        aligned = () if all_aligned else tuple([pointer % _VECTOR == 0 for pointer in pointers])
         if aligned not in starters:
             device = tensors[0].get_device()
             dtypes = tuple([x.dtype for x in tensors])

@@ -213,7 +213,11 @@ def _gemskit_softmax_backward(
             tl.store(dx_ptr + at, dx, inside)
 
 
-def _along_rows(kernel: Any, shape: Sequence[int], dim: int, log: bool) -> _Launcher:
+def _along_rows(
+    kernel: Any, shape: Sequence[int], dim: int, scale: float, log: bool
+) -> _Launcher | None:
+    if scale != 1:
+        return None  # these kernels take none, so aten serves the call
     outer, length, inner = _around(shape, dim)
     batches, rows = (outer, inner) if inner > 1 else (1, outer)
     return _bind(
@@ -222,20 +226,24 @@ def _along_rows(kernel: Any, shape: Sequence[int], dim: int, log: bool) -> _Laun
     )  # fmt: skip
 
 
-def softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax, x.shape, dim, log=False)
+def softmax(x: Tensor, dim: int, dtype: torch.dtype, scale: float) -> _Launcher | None:
+    return _along_rows(_gemskit_softmax, x.shape, dim, scale, log=False)
 
 
-def log_softmax(x: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax, x.shape, dim, log=True)
+def log_softmax(x: Tensor, dim: int, dtype: torch.dtype, scale: float) -> _Launcher | None:
+    return _along_rows(_gemskit_softmax, x.shape, dim, scale, log=True)
 
 
-def softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax_backward, y.shape, dim, log=False)
+def softmax_backward(
+    dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype, scale: float
+) -> _Launcher | None:
+    return _along_rows(_gemskit_softmax_backward, y.shape, dim, scale, log=False)
 
 
-def log_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> _Launcher:
-    return _along_rows(_gemskit_softmax_backward, y.shape, dim, log=True)
+def log_softmax_backward(
+    dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype, scale: float
+) -> _Launcher | None:
+    return _along_rows(_gemskit_softmax_backward, y.shape, dim, scale, log=True)
 
 
 # ---- addmv ---------------------------------------------------------------------------------------

@@ -158,9 +158,10 @@ def guarded(interpreter, run):
     import numpy
 
     builder = interpreter.InterpreterBuilder
-    filled = weakref.WeakValueDictionary()  # results by id. A second launch may write a part again
+    last_filled = None  # a weak reference to a result, of which the next launch may write a part
 
     def guarded_run(executor, out, *args, **kwargs):
+        nonlocal last_filled
         if not WATCHERS:
             return run(executor, out, *args, **kwargs)
         storages = [x.untyped_storage() for x in (out, *args) if torch.is_tensor(x)]
@@ -186,11 +187,11 @@ def guarded(interpreter, run):
         guards = {"create_masked_load": guarded_load, "create_masked_store": guarded_store}
         with mock.patch.multiple(builder, **guards):
             run(executor, out, *args, **kwargs)
-        if id(out) not in filled:
+        if last_filled is None or last_filled() is not out:
             addresses = out.data_ptr() + out.itemsize * numpy.arange(out.numel())
             missed = ~numpy.isin(addresses.astype(numpy.uint64), numpy.concatenate(written))
             assert_none(missed.reshape(out.shape), "elements were never written")
-            filled[id(out)] = out
+            last_filled = weakref.ref(out)
 
     return guarded_run
 
@@ -201,6 +202,8 @@ def watched(bind):
 
     def watched_bind(kernel, *args, **named):
         flags = [name.lower() for name in kernel.arg_names if named.get(name) is True]
+        if named.get("PARTS", 1) > 1:
+            flags.append("split")
         path = " ".join([kernel.fn.__name__.lstrip("_").removeprefix("gemskit_"), *flags])
         launch = bind(kernel, *args, **named)
         code = kernel.fn.__code__
@@ -277,7 +280,12 @@ ELEMENTS = 2**15 + 8 if INTERPRETED else 2**18  # in a tensor, at most
 BREADTH = 72 if INTERPRETED else 4096  # and beside its axis
 EDGES = [edge + side for edge in (96, 3072, 6144, 24576) for side in (-1, 0)]
 EDGES += [2**power + side for power in range(1, 17) for side in (-1, 0, 1, 8)]
-FROM_LOGITS = ("softmax", "log_softmax")  # the ops whose rows may be masked, or far from 0
+FROM_LOGITS = (
+    "log_prob",
+    "softmax",
+    "log_softmax",
+)  # the ops whose rows may be masked, or far from 0
+INDICES = [torch.int64, torch.int32]
 SPECIALS = [(), (), (-0.0,), (-inf,), (inf, nan), (inf, -inf)]
 
 # Constants of kernels_nvidia.py. Lowered, each lets a small input take a path that otherwise needs
@@ -288,7 +296,8 @@ KNOBS = {
     "_PATIENCE": (0, "no program waits for a late part of its row, but scans that itself"),
     "_multiprocessors": (lambda device: 2, "the GPU has two multiprocessors, so parts are long"),
     "_RESIDENT": (256, "a row of over 256 elements counts as long"),
-    "_CACHED": (0, "no long row fits in the cache"),
+    "_CACHED": (0, "no bundle of long rows side by side fits in the cache"),
+    "_PEEL_FROM": (0, "even a short row of odd length is peeled"),
 }
 
 
@@ -375,6 +384,7 @@ class Case:
     special: tuple = ()  # values to sprinkle in
     spread: float = 1.0  # the values' standard deviation,
     shift: float = 0.0  # and their mean
+    index_dtype: torch.dtype = torch.int64
     seed: int = 0
     knobs: tuple = ()
     __repr__ = brief
@@ -382,10 +392,23 @@ class Case:
     def inputs(self):
         generator = torch.Generator().manual_seed(self.seed)
         layouts = self.layouts or [Layout()] * len(self.shapes)
-        return [
-            layout.place(self.values(shape, generator))
-            for shape, layout in zip(self.shapes, layouts, strict=True)
-        ]
+        if self.op == "log_prob":
+            values = self.values(self.shapes[0], generator), self.labels(generator)
+        else:
+            values = [self.values(shape, generator) for shape in self.shapes]
+        return [layout.place(x) for x, layout in zip(values, layouts, strict=True)]
+
+    def labels(self, generator):
+        """Indices of log_prob: most anywhere in the row, and some at its ends, ignored or stray."""
+        logits, shape = self.shapes
+        length = logits[self.options.get("dim", -1)]
+        ignored = self.options.get("ignore_index", -100)
+        far = 2**32 if self.index_dtype == torch.int64 else -(2**31)  # the first wraps to 0
+        unusual = tensor([0, length - 1, ignored, ignored, -1, length, far])
+        picked = unusual[torch.randint(len(unusual), shape, generator=generator)]
+        anywhere = torch.randint(max(length, 1), shape, generator=generator)
+        chance = torch.rand(shape, generator=generator)
+        return torch.where(chance < 0.4, picked, anywhere).to(self.index_dtype)
 
     def values(self, shape, generator):
         if not self.dtype.is_floating_point:
@@ -445,11 +468,27 @@ def broadcasting_to(draw, shape):
     return [draw(st.sampled_from([size, 1])) for size in shape[dropped:]]
 
 
+scales = st.sampled_from([1.0, 1.0, 1.0, 1 / 0.7, 0.01, 3])
+
+
+@st.composite
+def log_prob_args(draw, dtype, floats):
+    length = draw(lengths())
+    shape, dim = draw(shapes_around(length, length))
+    rows = list(shape)
+    del rows[dim]
+    ignore_index = draw(st.sampled_from([-100, -100, 0, 2**40]))
+    return [shape, rows], {"dim": dim, "scale": draw(scales), "ignore_index": ignore_index}
+
+
 @st.composite
 def softmax_args(draw, dtype, floats):
     length = draw(lengths())
     shape, dim = draw(shapes_around(length, length))
-    return [shape], {"dim": dim, "dtype": draw(st.sampled_from([None, None, dtype, *floats[-2:]]))}
+    options = {"dim": dim, "dtype": draw(st.sampled_from([None, None, dtype, *floats[-2:]]))}
+    if floats == FLOATS["nvidia"]:  # the other files leave a scale to aten
+        options["scale"] = draw(scales)
+    return [shape], options
 
 
 @st.composite
@@ -474,12 +513,12 @@ def upsample_args(draw, dtype, floats):
     inputs = draw(lengths(longest))
     factor = draw(st.sampled_from([None, None, None, 1, 2, 3, 8, 32]))
     outputs = draw(lengths(longest)) if factor is None else inputs * factor
-    scales = st.sampled_from([None, None, outputs / inputs, (outputs + 0.5) / inputs])
-    scales = draw(scales | st.floats(-5, 5).map(lambda power: outputs / inputs * 3**power))
+    near = st.sampled_from([None, None, outputs / inputs, (outputs + 0.5) / inputs])
+    stretch = draw(near | st.floats(-5, 5).map(lambda power: outputs / inputs * 3**power))
     shape, dim = draw(shapes_around(inputs, 4 * max(inputs, outputs), (3, 3)))
     shape.pop(dim)
     batch, channels = min(shape), max(*shape, 1)  # only the batch may be 0
-    return [[batch, channels, inputs]], {"output_size": [outputs], "scales": scales}
+    return [[batch, channels, inputs]], {"output_size": [outputs], "scales": stretch}
 
 
 @st.composite
@@ -523,8 +562,34 @@ def unfold_backward_args(draw, dtype, floats):
 # that is None, values are only moved, and every bit must match.
 
 
-def softmax_reference(x, dim, dtype=None):
-    y = (x.to(dtype).double() if dtype else x).softmax(dim)
+def scaled(x, dim, dtype, scale):
+    """Logits as a softmax sees them. Even float64 would round x * scale too much, far from 0."""
+    if dtype:
+        x = x.to(dtype).double()
+    return (x - x.amax(dim, keepdim=True)) * scale if x.numel() else x
+
+
+def log_prob_reference(x, index, dim=-1, scale=1.0, ignore_index=-100):
+    index = index.long()
+    inside = index.clamp(0, x.size(dim) - 1)
+    log_p, _ = log_softmax_reference(x, dim, scale=scale)
+    y = log_p.gather(dim, inside.unsqueeze(dim)).squeeze(dim)
+    y = y.where(index == inside, nan).where(index != ignore_index, 0)
+    return y, (1 + y.abs() / 4) * (index != ignore_index)
+
+
+def log_prob_gradient_reference(grad, x, index, dim=-1, scale=1.0, ignore_index=-100):
+    index, grad = index.long().unsqueeze(dim), grad.unsqueeze(dim)
+    inside = index.clamp(0, x.size(dim) - 1)
+    p, p_terms = softmax_reference(x, dim, scale=scale)
+    one_hot = torch.zeros_like(x).scatter(dim, inside, 1.0)
+    dx = (grad * scale * (one_hot - p)).where(index == inside, nan)
+    terms = grad.abs() * scale * (one_hot + p_terms)
+    return dx.where(index != ignore_index, 0), terms.where(index != ignore_index, 0)
+
+
+def softmax_reference(x, dim, dtype=None, scale=1.0):
+    y = scaled(x, dim, dtype, scale).softmax(dim)
     return y, y * (1 - y.log().clamp(min=-800) / 8)  # exp magnifies the rounding of its argument
 
 
@@ -533,8 +598,8 @@ def softmax_backward_reference(grad, y, dim, input_dtype=None):
     return aten._softmax_backward_data(grad, y, dim, float64), terms
 
 
-def log_softmax_reference(x, dim, dtype=None):
-    y = (x.to(dtype).double() if dtype else x).log_softmax(dim)
+def log_softmax_reference(x, dim, dtype=None, scale=1.0):
+    y = scaled(x, dim, dtype, scale).log_softmax(dim)
     return y, 1 + y.abs() / 4  # the sum's relative error, and two subtractions no larger than y
 
 
@@ -585,6 +650,7 @@ def unfold_backward_reference(grad, input_sizes, dim, size, step):
 
 
 OPS = {  # by name: a strategy for its shapes and options, and its reference
+    "log_prob": (log_prob_args, log_prob_reference),
     "softmax": (softmax_args, softmax_reference),
     "softmax_backward": (softmax_backward_args, softmax_backward_reference),
     "log_softmax": (softmax_args, log_softmax_reference),
@@ -612,6 +678,7 @@ def cases(draw, op, dtype, file):
         special=draw(st.sampled_from(SPECIALS)),
         spread=spread,
         shift=shift,
+        index_dtype=draw(st.sampled_from(INDICES)) if op == "log_prob" else torch.int64,
         seed=draw(st.integers(0, 2**32)),
         knobs=tuple(knobs),
     )  # fmt: skip
@@ -709,22 +776,63 @@ def check_call(case, file, inputs):
             assert_same(op(), result, "elements had other bits in a second call")
 
     dtype = case.options.get("dtype") or case.options.get("input_dtype") or case.dtype
-    form = result.dtype, result.device, result.is_contiguous()
-    assert form == (dtype, inputs[0].device, True), f"the result is {describe(result)}"
-    # Roundings mostly cancel, but those of n equal terms add up, in the float64 reference too.
-    repeats = max([0, *(x.size(d) for x in inputs for d in range(x.dim()) if not x.stride(d))])
-    longest = max([0, *(size for x in inputs for size in x.shape)])
-    sum_error = (16 + longest / 2) * 2**-52 if dtype == float64 else (16 + repeats / 2) * 2**-23
-    assert_right(result, expected, terms, sum_error)
+    if case.op == "log_prob":
+        dtype = torch.promote_types(dtype, float32)
+    assert_form(result, dtype, inputs[0].device)
+    assert_right(result, expected, terms, sum_error(inputs, dtype))
+    if case.op == "log_prob" and must_launch:
+        paths += check_log_prob_gradient(case, file, inputs, wide)
     for x, was in zip(inputs, before, strict=True):
         assert_same(x, was, "elements of an input were changed")
     return paths
 
 
+def assert_form(result, dtype, device):
+    form = result.dtype, result.device, result.is_contiguous()
+    assert form == (dtype, device, True), f"the result is {describe(result)}"
+
+
+def sum_error(inputs, dtype):
+    """Roundings mostly cancel, but those of n equal terms add up, in the float64 reference too."""
+    if dtype == float64:
+        longest = max([0, *(size for x in inputs for size in x.shape)])
+        return (16 + longest / 2) * 2**-52
+    repeats = max([0, *(x.size(d) for x in inputs for d in range(x.dim()) if not x.stride(d))])
+    return (16 + repeats / 2) * 2**-23
+
+
+def check_log_prob_gradient(case, file, inputs, wide):
+    """Its backward has no function of its own. The result's gradient is laid out as the index."""
+    x, index = inputs[0].detach().requires_grad_(), inputs[1]
+    with served_by(file, "log_prob", **lowered(case.knobs)) as paths:
+        y = gemskit.log_prob(x, index, **case.options)
+        values = torch.rand(y.shape, generator=torch.Generator().manual_seed(case.seed))
+        layout = case.layouts[1] if case.layouts else Layout()
+        grad = layout.place((values - 0.5).to(y.dtype))
+        [dx] = torch.autograd.grad(y, x, grad)
+    assert len(paths) == 2, f"the forward and the backward took {paths}"
+    assert_form(dx, x.dtype, x.device)
+    expected, terms = log_prob_gradient_reference(grad.cpu().double(), *wide, **case.options)
+    assert_right(dx, expected, terms, sum_error(inputs, x.dtype))
+    return paths
+
+
 # ---- Properties ----------------------------------------------------------------------------------
 
+
+def written_for(file, op, scale=1):
+    """The vendors' files leave log_prob and a scale to aten."""
+    return file == "nvidia" or (op != "log_prob" and scale == 1)
+
+
 INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
-EVERYTHING = [(file, op, dtype) for file in FILES for op in OPS for dtype in FLOATS[file]]
+EVERYTHING = [
+    (file, op, dtype)
+    for file in FILES
+    for op in OPS
+    for dtype in FLOATS[file]
+    if written_for(file, op)
+]
 if "nvidia" in FILES:
     EVERYTHING += [("nvidia", "slice_backward", dtype) for dtype in INTEGERS]
     EVERYTHING += [("nvidia", "upsample_nearest1d", torch.uint8)]
@@ -736,50 +844,66 @@ def test_matches_aten(file, op, dtype):
         for_all(cases(op, dtype, file), lambda case: paths.extend(check(case, file)))
 
 
+RESIDENT_ROW = 16384  # up to which softmax's bits depend on neither padding nor who widens
+
+
 @st.composite
 def rows_among_others(draw, op, dtype):
-    """A batch, one row's place in it, the -inf after each row, and whether the kernel widens."""
-    length = draw(lengths() if INTERPRETED else lengths() | st.integers(2**20, 2**22))
+    """A batch, one row's place in it, the -inf after each row, and whether the caller widens."""
+    length = draw(lengths() if INTERPRETED else lengths() | st.integers(2**14, 2**22))
     # On a GPU, batches lie on both sides of 8 MiB. The interpreter needs the knob for that.
     most = (2 * ELEMENTS if INTERPRETED else 2**24) // length
     rows = draw(st.integers(1, min(most, 20)) | st.just(min(most, 20) if INTERPRETED else most))
-    gaps = draw(st.sampled_from([(1, 0), (1, 0), (1, 1), (1, 8)]))
+    gaps = draw(st.sampled_from([(1, 0), (1, 0), (1, 1), (1, 8), (1, -length % 8)]))
     case = Case(
-        op, [[rows, length]], {}, dtype,
+        op, [[rows, length]], {"scale": draw(scales)}, dtype,
         layouts=(Layout(steps=((1, 0), gaps), offset=draw(st.sampled_from([0, 1]))),),
         special=draw(st.sampled_from([(), (), (), (-inf,), (nan,)])),
         spread=draw(st.sampled_from([1.0, 4.0, 30.0])),
         seed=draw(st.integers(0, 2**32)),
         knobs=tuple(knob for knob in ("_SMALL", "_INT32_REACH") if draw(st.booleans())),
     )  # fmt: skip
-    room = min(16384, most * length // rows) - length
+    place = draw(st.integers(0, rows - 1))
+    if op == "log_prob":
+        return case, place, 0, dtype != float64 and draw(st.booleans())
+    if length > RESIDENT_ROW:
+        return case, place, 0, False
+    room = min(RESIDENT_ROW, most * length // rows) - length
     padding = draw(st.just(0) | lengths(room)) if room > 0 else 0
-    widened = draw(st.booleans()) if length <= 16384 else False
-    return case, draw(st.integers(0, rows - 1)), padding, widened
+    return case, place, padding, draw(st.booleans())
 
 
 def check_bits(case, place, padding=0, widened=False, knobs=()):
     """`knobs` are lowered for both calls, and the case's own only for the batch."""
-    [x] = case.inputs()
-    op = functools.partial(getattr(gemskit, case.op), **case.options)
+    x = replace(case, op="softmax").inputs()[0]
+
+    def op(logits):
+        if case.op == "log_prob":  # of the top, whose every bit comes from the total
+            return gemskit.log_prob(logits, logits.argmax(-1), **case.options)[..., None]
+        dtype = float32 if widened else None
+        return getattr(gemskit, case.op)(logits, dtype=dtype, **case.options)
+
     with served_by("nvidia", case.op, **lowered(knobs)):
         alone = op(x[place].float() if widened else x[place].clone())
     with served_by("nvidia", case.op, **lowered([*knobs, *case.knobs])):
         padded = torch.nn.functional.pad(x, (0, padding), value=-inf) if padding else x
-        among_others = op(padded, dtype=alone.dtype)[place, : len(alone)]
+        among_others = op(padded)[place, : len(alone)]
     assert_same(among_others, alone)
 
 
+STABLE = [(op, dtype) for op in FROM_LOGITS for dtype in (float16, bfloat16, float32)]
+
+
 @only_nvidia
-@pytest.mark.parametrize("dtype", [float16, bfloat16, float32], ids=str)
-@pytest.mark.parametrize("op", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("op, dtype", [*STABLE, ("log_prob", float64)], ids=str)
 def test_a_row_has_the_same_bits_wherever_it_stands(op, dtype):
     for_all(rows_among_others(op, dtype), lambda example: check_bits(*example))
-    check_bits(Case(op, [[3, 1000]], {}, dtype, spread=4.0), 2, padding=37, widened=True)
-    for length in 25000, 25001:  # two rows of the second are peeled differently
-        long = Case(op, [[2, length]], {}, dtype)
-        check_bits(long, 1)
-        check_bits(long, 1, knobs=["_multiprocessors"])
+    if op != "log_prob":  # the batch is peeled, and the row alone is not
+        batch = Case(op, [[3, 1030]], {}, dtype, spread=4.0, knobs=("_SMALL",))
+        check_bits(batch, 2, padding=37, widened=True)
+    for length in 25000, 25001, 70001:  # two odd rows are peeled differently
+        check_bits(Case(op, [[2, length]], {}, dtype), 1)
+    check_bits(Case(op, [[2, 70000]], {}, dtype), 1, knobs=["_multiprocessors"])
 
 
 @st.composite
@@ -854,21 +978,39 @@ def softmaxes(forward, backward, shape, dim, dtype=float32, make=Case, **more):
     ]
 
 
-def stretches(*args, backward="upsample_nearest1d_backward", **options):
+def log_probs(shape, dim, dtype=float32, make=Case, scale=1.0, **more):
+    rows = shape[:dim] + shape[dim + 1 :]
+    return replace(make("log_prob", [shape, rows], {"dim": dim, "scale": scale}, dtype), **more)
+
+
+def stretches(*args, suffix="", **options):
     """Rows of PATHS for both directions."""
-    return zip(["upsample_nearest1d", backward], stretch(*args, **options), strict=True)
+    return [(case.op + suffix, case) for case in stretch(*args, **options)]
 
 
 UPSAMPLE, UPSAMPLE_BACK = "upsample_nearest1d", "upsample_nearest1d_backward"
 RESIDENT = "softmax_resident", "softmax_backward_resident"
-SPLIT = "softmax_split", "softmax_backward_split"
-PEELED = "softmax_split odd peel", "softmax_backward_split peel"
+ODD = "softmax_peeled", "softmax_backward_peeled"
+LONG = "softmax_long", "softmax_backward_long"
+LONG_PEELED = "softmax_long peel", "softmax_backward_long peel"
+SPLIT = "softmax_long split", "softmax_backward_long split"
+SPLIT_PEELED = "softmax_long peel split", "softmax_backward_long peel split"
+SHIFTED = (Layout(steps=((1, 0), (1, 1), (1, 0))), Layout(steps=((1, 0), (1, 1)), offset=1))
+PADDED = (Layout(steps=((1, 0), (1, 7))), Layout())  # rows that 8 divides, cropped by 7
 CROPPED = (Layout(), Layout(steps=((1, 0), (1, 1)), offset=1), Layout())  # addmv's mat[:, 1:]
 CROWDED = ("_INT32_REACH", "_multiprocessors", "_PATIENCE")
 
 # A path of kernels_nvidia.py, but for its flag `log`, and a call that takes it. The calls lie on
 # both sides of the real thresholds and need several programs. The other files must pass them too.
 PATHS = [
+    ("log_prob", log_probs([700, 3], 1)),
+    ("log_prob", log_probs([30, 1000], 1, float16, scale=1 / 0.7, special=(-inf,))),
+    ("log_prob", log_probs([9, 9000], 1, float64, scale=0.1, shift=1e7, knobs=("_INT32_REACH",))),
+    ("log_prob", log_probs([2, 19, 300], 1, special=(inf, nan))),
+    ("log_prob", log_probs([2, 1100, 20], 1, bfloat16, index_dtype=torch.int32)),
+    ("log_prob", log_probs([5, 300, 6], 1, make=transposed)),
+    ("log_prob_backward peel", log_probs([3, 5, 9001], 2, bfloat16, layouts=SHIFTED)),
+    ("log_prob_backward peel", log_probs([40, 257], 1, scale=3.0, layouts=PADDED)),
     *softmaxes(*RESIDENT, [300, 8], 1),
     *softmaxes(*RESIDENT, [2, 16384], 1),
     *softmaxes(*RESIDENT, [40, 33], 1, float16),
@@ -876,15 +1018,26 @@ PATHS = [
     *softmaxes(*RESIDENT, [1024, 24], 0, bfloat16),
     *softmaxes(*RESIDENT, [40, 24], 1, make=transposed),
     *softmaxes(*RESIDENT, [150, 40], 0, float16, transposed),
+    *softmaxes(*ODD, [9, 1025], 1, bfloat16),
+    *softmaxes(*ODD, [3, 5001], 1, float16),
+    *softmaxes(LONG[0], SPLIT[1], [2, 16392], 1, float16),
+    *softmaxes(LONG[0], SPLIT[1], [2, 25000], 1),
+    *softmaxes(*LONG_PEELED, [8, 301], 1, bfloat16, knobs=("_RESIDENT",)),
+    *softmaxes(LONG_PEELED[0], SPLIT_PEELED[1], [2, 16387], 1, float16),
     *softmaxes(*SPLIT, [2, 16392], 1),
     *softmaxes(*SPLIT, [2, 16392], 1, float64, knobs=CROWDED),
     *softmaxes(*SPLIT, [2, 1025, 18], 1, float16),
     *softmaxes(*SPLIT, [8193, 3], 0),
-    *softmaxes(*SPLIT, [1100, 72], 0, bfloat16, knobs=("_CACHED", "_multiprocessors")),
     *softmaxes(*SPLIT, [20, 1030], 1, make=transposed),
-    *softmaxes(*PEELED, [8, 301], 1, bfloat16, knobs=("_RESIDENT",)),
-    *softmaxes(*PEELED, [2, 16387], 1),
-    (PEELED[0], Case("softmax", [[2, 17001]], {"dim": 1}, special=(-inf,), shift=-1e7)),
+    *softmaxes(*LONG, [1100, 136], 0, bfloat16, knobs=("_CACHED", "_multiprocessors")),
+    *softmaxes(*SPLIT_PEELED, [2, 16387], 1),
+    (SPLIT_PEELED[0], Case("softmax", [[2, 50257]], {"dim": 1}, float16, spread=4.0)),
+    (SPLIT[0], Case("log_softmax", [[1, 65544]], {"dim": 1}, bfloat16)),
+    (SPLIT_PEELED[0], Case("softmax", [[2, 17001]], {"dim": 1}, special=(-inf,), shift=-1e7)),
+    (LONG_PEELED[0], Case("softmax", [[3, 17001]], {"dim": 1}, float16, PADDED[:1])),
+    (RESIDENT[0], Case("softmax", [[9, 64]], {"dim": 1, "scale": 0.3}, float16, shift=1e3)),
+    (ODD[0], Case("softmax", [[3, 1030]], {"dim": 1, "scale": 0.3}, float16, shift=1e3)),
+    (SPLIT[0], Case("log_softmax", [[2, 16392]], {"dim": 1, "scale": 0.3}, spread=9.0)),
     (RESIDENT[1], Case("softmax_backward", [[9, 64]] * 2, {"dim": 1, "input_dtype": float16})),
     ("addmv bias", Case("addmv", [[70], [70, 200], [200]], {"beta": 0.1, "alpha": 0.1}, float64)),
     ("addmv bias", transposed("addmv", [[1001], [1001, 9], [9]], {})),
@@ -899,7 +1052,8 @@ PATHS = [
     *stretches([1, 2, 4], 8, scales=2.05),
     *stretches([1, 2, 450], 300, scales=0.01),
     *stretches([1, 2, 50], 300, scales=200.0),
-    *stretches([1, 3, 300], 2400, float16, backward="upsample_nearest1d_backward_exact"),
+    *stretches([1, 3, 300], 2400, float16, suffix="_exact"),
+    (f"{UPSAMPLE}_exact", replace(stretch([2, 3, 37], 74)[0], layouts=(Layout(order=(1, 0, 2)),))),
     (UPSAMPLE, transposed(UPSAMPLE, [[1, 70, 90]], {"output_size": [180]})),
     (UPSAMPLE_BACK, transposed(UPSAMPLE_BACK, [[1, 70, 90]], stretch([1, 70, 30], 90)[1].options)),
     (UPSAMPLE_BACK, transposed(UPSAMPLE_BACK, [[1, 9, 111]], stretch([1, 9, 3], 111)[1].options)),
@@ -922,8 +1076,15 @@ PATHS = [
 PATHS = [(path, replace(case, knobs=("_SMALL", *case.knobs))) for path, case in PATHS]
 
 
-@each_row(PATHS, lambda row: f"{row[1].op} by {row[0]}")
-@each_file
+FILE_PATHS = [
+    pytest.param(file, row, id=f"{file}-{case.op} by {path} {row}")
+    for file in FILES
+    for row, (path, case) in enumerate(PATHS)
+    if written_for(file, case.op, case.options.get("scale", 1))
+]
+
+
+@pytest.mark.parametrize("file, row", FILE_PATHS)
 def test_every_path(file, row):
     path, case = PATHS[row]
     if case.dtype not in FLOATS[file]:
@@ -934,6 +1095,8 @@ def test_every_path(file, row):
 
 
 DIFFERENTIATED = [
+    transposed("softmax", [[3, 4]], {"dim": 1, "scale": 0.3}),
+    transposed("log_softmax", [[3, 4]], {"dim": 1, "scale": 0.3}),
     transposed("softmax", [[3, 4]], {"dim": 0}),
     transposed("softmax_backward", [[2, 3]] * 2, {"dim": 1}),
     transposed("log_softmax", [[3, 4]], {"dim": 0}),
@@ -957,6 +1120,26 @@ def test_gradients_of_every_order(row):
         assert torch.autograd.gradgradcheck(op, inputs, fast_mode=True)
 
 
+@pytest.mark.parametrize("file", [*FILES, "aten"])
+def test_log_prob_has_gradients_of_every_order_whoever_serves_it(file):
+    x = torch.randn(3, 4, 2, dtype=float64, device=DEVICE, requires_grad=True)
+    index = tensor([[0, 3], [2, 1], [1, 1]], device=DEVICE)
+    with served_by(file, *["log_prob"] if file in ("nvidia", "aten") else []):
+        op = functools.partial(gemskit.log_prob, index=index, dim=1, scale=0.7, ignore_index=2)
+        assert torch.autograd.gradcheck(op, x, fast_mode=True, check_batched_grad=True)
+        assert torch.autograd.gradgradcheck(op, x, fast_mode=True)
+
+
+@pytest.mark.parametrize("file", ["nvidia", "aten"] if "nvidia" in FILES else ["aten"])
+def test_the_gradient_of_a_masked_an_ignored_and_a_stray_index(file):
+    x = tensor([[0, -inf, 0], [nan, inf, 0], [1, 2, 3], [1, 2, 3]], device=DEVICE)
+    with served_by(file, "log_prob"):
+        y = gemskit.log_prob(x.requires_grad_(), tensor([1, -100, 3, -1], device=DEVICE))
+        [dx] = torch.autograd.grad(y, x, tensor([1, nan, 1, 0], device=DEVICE))
+    assert_same(y.detach(), tensor([-inf, 0, nan, nan]))
+    assert_same(dx, tensor([[-0.5, 1, -0.5], [0, 0, 0], [nan] * 3, [nan] * 3]))
+
+
 @pytest.mark.parametrize("op", ["softmax", "log_softmax"])
 @each_file
 def test_widening_has_no_cast_pass_forward_or_backward(file, op):
@@ -977,6 +1160,14 @@ LOW = torch.finfo().min
 RAMP = torch.arange(4.0).view(1, 1, 4)
 CANCELLING = tensor([8.0, -8]).repeat_interleave(2**14).half()  # each half overflows float16
 KNOWN = [  # op, arguments, keywords, result
+    ("log_prob", [tensor([[0.0, -200], [0, -200]]), tensor([0, 1])], {}, [0, -200]),
+    ("log_prob", [tensor([0.0, 1, 2]) - 1e7, tensor(0)], {}, -2.40760596),
+    ("log_prob", [tensor([LOW] * 4), tensor(3)], {"scale": 2}, -1.38629436),
+    ("log_prob", [tensor([[-inf, -inf], [inf, 0], [nan, 0]]), tensor([1, 1, 1])], {}, [nan] * 3),
+    ("log_prob", [zeros(3, 2), tensor([1, -100, 0])], {"ignore_index": 1}, [0, nan, -0.69314718]),
+    ("log_prob", [tensor([-inf] * 20000 + [0, 0]).half(), tensor(20001)], {}, -0.69314718),
+    ("log_prob", [tensor(5.0), tensor(0)], {}, 0),
+    ("log_prob", [zeros(2, 0), tensor([0, -100])], {}, [nan, 0]),
     ("softmax", [zeros(3, 2), 0], {}, [[1 / 3] * 2] * 3),
     ("softmax", [torch.arange(6.0).view(2, 3).T], {}, [[0.04742587, 0.95257413]] * 3),
     ("softmax", [tensor([[-inf, -inf], [inf, 0], [nan, 0], [-inf, 0]])], {},
@@ -1004,6 +1195,9 @@ KNOWN = [  # op, arguments, keywords, result
     ("log_softmax", [tensor([[5.0], [-7]])], {}, [[0], [0]]),
     ("log_softmax", [zeros(2).half(), 0, True], {}, [-0.69314718] * 2),
     ("log_softmax", [tensor([0, 0]), 0, float32], {}, [-0.69314718] * 2),
+    ("softmax", [tensor([LOW] * 4)], {"scale": 2}, [0.25] * 4),
+    ("log_softmax", [tensor([1000.0, 1004]).bfloat16(), 0, True], {"scale": 0.25},
+     [-1.31326169, -0.31326169]),
     ("log_softmax_backward", [ones(2), tensor([-inf, 0]), 0], {}, [1, -1]),
     ("log_softmax_backward", [tensor(3.0), tensor(0.0), 0], {}, 0),
     ("addmv", [tensor([nan, inf]), ones(2, 3), ones(3)], {"beta": 0}, [3, 3]),
@@ -1052,6 +1246,7 @@ def test_known_answer(file, row):
         pytest.skip("aten's backward is not its forward's transpose here")
     empty = keywords.get("alpha") == 0 or any(torch.is_tensor(x) and not x.numel() for x in args)
     by_aten = args[0].dtype == float64 and float64 not in FLOATS.get(file, [])
+    by_aten |= file != "aten" and not written_for(file, op, keywords.get("scale", 1))
     must_launch = [] if empty or by_aten else [op]
     with served_by(file, *must_launch):
         result = getattr(gemskit, op)(*on_device(args), **keywords).cpu()
@@ -1074,6 +1269,19 @@ def test_overlapping_half_windows_sum_in_float32(file):
         assert gemskit.unfold_backward(grad, [599], 0, 300, 1)[299] == grad[0, 0].item() * 300
 
 
+@only_nvidia
+@pytest.mark.parametrize("op", FROM_LOGITS)
+@pytest.mark.parametrize("length", [1029, 16392, 16395, 41001])
+def test_one_nan_or_inf_spoils_its_whole_row_wherever_it_lies(op, length):
+    """On an edge of a peeled row, in its body, or in one part. A GPU's max drops a NaN."""
+    x = zeros(5, length, dtype=float16, device=DEVICE)
+    x[1, 0], x[2, length // 2], x[3, -1], x[4, 0] = nan, nan, nan, inf
+    inputs = [x, zeros(5, dtype=torch.int64, device=DEVICE) + 9] if op == "log_prob" else [x]
+    with served_by("nvidia", op, **lowered(["_SMALL"])):
+        y = getattr(gemskit, op)(*inputs)
+    assert y[0].isfinite().all() and y[1:].isnan().all()
+
+
 @each_file
 def test_rank_64(file):
     check(transposed("softmax", [[1] * 56 + [2] * 8], {"dim": 60}), file)
@@ -1085,6 +1293,8 @@ def test_offsets_past_2_to_the_31(file, rows, stride):
     x = torch.empty(2**31 + 8, dtype=float16, device=DEVICE).as_strided((rows, 8), (stride, 1))
     x.copy_(torch.randn(rows, 8))
     calls = [
+        ("log_prob", [x, x.argmax(1)], {"dim": 1}),
+        ("log_prob", [x, x.argmax(0)], {"dim": 0}),
         *((op, [x], {"dim": dim}) for op in ("softmax", "log_softmax") for dim in (0, 1)),
         ("softmax_backward", [x, x], {"dim": 0}),
         ("log_softmax_backward", [x, x], {"dim": 1}),
@@ -1124,6 +1334,16 @@ def test_either_side_of_2_to_the_31_elements(file, rows):
             assert torch.equal(gemskit.softmax_backward(x, x, 1)[-1], expected)
             y = x[:1].expand_as(x)
             assert torch.equal(gemskit.log_softmax_backward(x, y, 1)[-1], ramp - 1536)
+        if "log_prob" in ops:
+            logits = x.detach().requires_grad_()
+            y = gemskit.log_prob(logits, zeros(rows, dtype=torch.int32, device=DEVICE))
+            [dx] = torch.autograd.grad(y.sum(), logits)
+            log_p = ramp.float().log_softmax(0)
+            torch.testing.assert_close(
+                y[-2:], torch.stack([log_p[0] * 0 - math.log(1024), log_p[0]])
+            )
+            torch.testing.assert_close(dx[-1, 1:], -log_p.exp().half()[1:])
+            del dx
         if "addmv" in ops:
             assert gemskit.addmv(ramp[1], x, torch.ones_like(ramp))[-2:].tolist() == [1, 1537]
         if "upsample_nearest1d" in ops:
@@ -1224,6 +1444,12 @@ def test_a_tensor_given_as_a_number_is_read_on_every_call(file):
 
 V, M, SIGNAL = ones(3), ones(3, 3), ones(1, 1, 4)
 ERRORS = [  # op, arguments, the error, words in its message
+    ("log_prob", [M, V.long(), 2], IndexError, "dim"),
+    ("log_prob", [M, [0, 1, 2]], TypeError, "index"),
+    ("log_prob", [M.long(), V.long()], RuntimeError, "input.*int64"),
+    ("log_prob", [M, V], RuntimeError, "index is torch.float32.*int64 or int32"),
+    ("log_prob", [M, V.long().to("meta")], RuntimeError, "index.*meta"),
+    ("log_prob", [M, V.long()[:, None]], RuntimeError, r"index.*\[3, 1\].*\[3\]"),
     ("softmax", [M, 2], IndexError, r"dim .*\[-2, 1\].* 2"),
     ("softmax", [M, "1"], TypeError, "dim"),
     ("softmax", [[1.0, 2.0]], TypeError, "input"),
@@ -1277,6 +1503,21 @@ def test_bad_input(file, row):
     with served_by(file) as paths, pytest.raises(error, match=words):
         getattr(gemskit, op)(*on_device(args))
     assert not paths
+
+
+@pytest.mark.parametrize("op", FROM_LOGITS)
+@with_and_without_kernels
+def test_a_scale_is_any_positive_finite_number(file, op):
+    x = tensor([[-inf, 0, -1]], device=DEVICE)
+    inputs = [x, x.argmax(1)] if op == "log_prob" else [x]
+    _, reference = OPS[op]
+    with served_by(file):
+        for scale in 0, -1.0, inf, nan, 10**400, 1j:
+            with pytest.raises(ValueError, match="scale must be a positive, finite number"):
+                getattr(gemskit, op)(*inputs, scale=scale)
+        for scale in 1e-300, 1e-30, 1e30, 1e300:  # the first and the last are beyond float32
+            expected = reference(x.cpu().double(), *[t.cpu() for t in inputs[1:]], -1, scale=scale)
+            assert_right(getattr(gemskit, op)(*inputs, scale=scale), *expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

@@ -2,14 +2,16 @@
 
 workloads  share of copy on the rows of workloads.jsonl (the default)
 random     the same, beside aten, on calls drawn from a seed: large, log_softmax, small, lopsided
+lengths    the same on drawn lengths of attention, vocabularies and upsampling, in half types
 sweeps     the same over lengths, aspect ratios, stretch ratios, steps and windows
 host       wall time of an eager call on a small input, and on a sampler's few long rows
 compiles   kernels compiled while shapes change, and the time of a first call
 scale      time and scratch memory at ten times each workload's batch
+log_prob   its forward and backward, beside other losses, and in whole training steps
 compiled   GPU time of steps under torch.compile, with aten's op, gemskit's and its kernel
 programs   whole steps with the switch off and on
 
-The last two run last, as their profiler slows later launches.
+The last three run last, as their profiler slows later launches.
 A wrong result or an error costs only its own row, and makes the exit status 1.
 """
 
@@ -34,6 +36,7 @@ from benchmark import (
     compiles,
     draw,
     host,
+    losses,
     measure,
     prepare,
     programs,
@@ -67,8 +70,31 @@ def bench_random(args: argparse.Namespace) -> Mode:
     calls += draw.small_calls(args.seed, args.count)
     calls += draw.lopsided_calls(args.seed, args.count // 10)
     # Given such a scale, aten's upsample backward skips most outputs, so its time says nothing.
-    jobs = [(call, [] if call.scales else ["aten"]) for call in _chosen(calls, args)]
+    jobs = [(call, [] if call.scales else _quick(args.peers)) for call in _chosen(calls, args)]
     return _share_of_copy(jobs, report.random_calls)
+
+
+def bench_lengths(args: argparse.Namespace) -> Mode:
+    calls = _chosen(draw.length_calls(args.seed, 8), args)
+    return _share_of_copy([(call, _quick(args.peers)) for call in calls], report.lengths)
+
+
+def _quick(peers: list[str]) -> list[str]:
+    """Those that need no compile for each shape."""
+    return [peer for peer in peers if peer in ("aten", "other")]
+
+
+def bench_log_prob(args: argparse.Namespace) -> Mode:
+    chosen = [logits for logits in losses.LOGITS if re.search(args.name, logits.name)]
+    models = [name for name in losses.MODELS if re.search(args.name, name)]
+
+    def rows() -> Iterator[Row]:
+        yield from map(losses.compare_step, models)  # before Liger's profiler slows the host
+        yield from (losses.compare(logits, args.peers) for logits in chosen)
+        yield losses.growth()
+
+    warm_ups = [Task(losses.warm_up, (logits, args.peers)) for logits in chosen]
+    return Mode(len(chosen) + len(models), rows(), report.losses, warm_ups)
 
 
 def bench_sweeps(args: argparse.Namespace) -> Mode:
@@ -121,7 +147,9 @@ def bench_compiled(args: argparse.Namespace) -> Mode:
 MODES = {  # in the order in which their tasks start, the longest first
     "compiles": bench_compiles,
     "compiled": bench_compiled,
+    "log_prob": bench_log_prob,
     "workloads": bench_workloads,
+    "lengths": bench_lengths,
     "sweeps": bench_sweeps,
     "random": bench_random,
     "host": bench_host,
@@ -207,7 +235,8 @@ def main() -> None:
     print(f"backend {gemskit.backend('cuda')}, prepared in {time.perf_counter() - start:.0f} s")
     results: Row = {"card": card, "torch": torch.__version__, "triton": triton.__version__}
     results["seed"] = args.seed
-    order = sorted(dict.fromkeys(args.modes), key=lambda name: name in ("compiled", "programs"))
+    profiled = ("log_prob", "compiled", "programs")
+    order = sorted(dict.fromkeys(args.modes), key=lambda name: name in profiled)
     passed = [run(name, modes[name], results, args.json) for name in order if name in modes]
     sys.exit(not all(passed))
 

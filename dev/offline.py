@@ -89,7 +89,13 @@ def call(workload: workloads.Workload) -> None:
     inputs = [
         torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in workload.inputs("meta")
     ]
-    workload.gemskit()(*inputs)
+    if workload.op == "log_prob":  # and its backward. The benchmark has a mode of its own for it
+        [x] = inputs
+        labels = torch.empty(x.select(workload.dim, 0).shape, dtype=torch.long)
+        y = gemskit.log_prob(x.requires_grad_(), labels, workload.dim)
+        torch.autograd.grad(y, x, torch.empty_like(y))
+    else:
+        workload.gemskit()(*inputs)
 
 
 def call_every_kernel(dtype: torch.dtype, dtypes: list[torch.dtype], side: int) -> None:

@@ -42,6 +42,33 @@ def small_calls(seed: int, count: int) -> list[Workload]:
     return [_call(rng, OPS, SMALL_BYTES, "small", index) for index in range(count)]
 
 
+LENGTHS = {  # kinds of row that models have: (shortest, longest, whether 8 divides the length)
+    "odd rows to 8,191": (1025, 8191, False),
+    "odd rows to 16,383": (8193, 16383, False),
+    "aligned rows to 49,152": (16392, 49152, True),
+    "odd vocabularies": (30000, 250000, False),
+}
+
+
+def length_calls(seed: int, count: int) -> list[Workload]:
+    """Dense half-type calls of 128 MiB: `count` lengths of each kind, and of upsampling."""
+    rng, drawn = random.Random(f"{seed} lengths"), []
+    for index in range(count):
+        dtype = rng.choice(["bfloat16", "float16"])
+        for kind, (low, high, aligned) in LENGTHS.items():
+            length = round(_log_uniform(rng, low, high))
+            length = length // 8 * 8 if aligned else length | 1
+            shape = [2**26 // length, length]
+            for op in "softmax", "log_softmax", "softmax_backward":
+                drawn.append(Workload(op, f"length-{length}", dtype, shape, group=kind))
+        factor, length = 2 ** (index % 4 + 1), _size(rng, 256, 8192)
+        shape = [8, 2**23 // (length * factor), length]
+        fields: Fields = {"output_size": length * factor, "group": "by 2 to 16"}
+        for op in "upsample_nearest1d", "upsample_nearest1d_backward":
+            drawn.append(Workload(op, f"length-{length}x{factor}", dtype, shape, **fields))
+    return drawn
+
+
 def lopsided_calls(seed: int, count: int) -> list[Workload]:
     """In turn: a tiny slice of a huge result, addmv with a few huge rows, and an upsample backward
     whose scale gives most outputs to the last input or to the first."""

@@ -73,7 +73,7 @@ def graph_us(function: Callable[..., Tensor], sets: Sequence[Sequence[Tensor]]) 
     return statistics.median(times) * 1000 / len(results)
 
 
-def wall_seconds(function: Callable[..., object], inputs: Sequence[Tensor], calls: int) -> float:
+def wall_seconds(function: Callable[..., object], inputs: Sequence[object], calls: int) -> float:
     """Wall time of one call, in a run of eager calls that ends when the GPU has finished them."""
     torch.cuda.synchronize()
     start = time.perf_counter()

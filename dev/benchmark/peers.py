@@ -1,8 +1,12 @@
 """What gemskit is timed against. Each gives a workload's function, or None if it lacks the op."""
 
+import functools
 import importlib
 import importlib.util
+import os
+import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,10 +49,21 @@ def _quack(workload: Workload) -> Function | None:
     return lambda *inputs: function(*(x.flatten(0, -2) for x in inputs)).view_as(inputs[0])
 
 
+@functools.cache
+def _other_copy() -> Any:
+    path = os.path.join(os.environ["GEMSKIT_OTHER"], "gemskit.py")
+    spec: Any = importlib.util.spec_from_file_location("other_gemskit", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 PEERS: dict[str, Callable[[Workload], Function | None]] = {
     "aten": Workload.aten,
     "compile": _compiled,
 }
+if "GEMSKIT_OTHER" in os.environ:  # a folder with another version, to compare in one run
+    PEERS["other"] = lambda workload: workload.bind(getattr(_other_copy(), workload.op))
 if importlib.util.find_spec("flag_gems"):
     PEERS["FlagGems"] = _flag_gems
 if importlib.util.find_spec("liger_kernel"):

@@ -74,7 +74,14 @@ def segformer() -> Step:
     return _trained(loss, *model.parameters())
 
 
-def qwen(own_loss: bool) -> Step:
+def gpt2_model() -> Any:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    with torch.device("cuda"):
+        return GPT2LMHeadModel(GPT2Config(use_cache=False)).bfloat16().eval()  # without dropout
+
+
+def qwen_model() -> Any:
     from transformers import Qwen2Config, Qwen2ForCausalLM
 
     config = Qwen2Config(  # 0.5B
@@ -88,8 +95,12 @@ def qwen(own_loss: bool) -> Step:
         use_cache=False,
     )
     with torch.device("cuda"):
-        model = Qwen2ForCausalLM(config).bfloat16()
-        batch = torch.randint(config.vocab_size, (8, 1024))
+        return Qwen2ForCausalLM(config).bfloat16()
+
+
+def qwen(own_loss: bool) -> Step:
+    model = qwen_model()
+    batch = torch.randint(model.config.vocab_size, (8, 1024), device="cuda")
 
     def loss() -> Tensor:
         if own_loss:

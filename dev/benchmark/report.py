@@ -82,6 +82,16 @@ def sweeps(rows: list[Row]) -> None:
     print(f"over 5% behind aten or another peer: {_listed(_losses(rows, 0.05))}")
 
 
+def losses(rows: list[Row]) -> None:
+    for kind in "logits", "growth", "step":
+        table([row for row in rows if kind in row])
+
+
+def lengths(rows: list[Row]) -> None:
+    kinds = _split(rows, lambda row: f"{row['op']} {row['group']}")
+    table([{"geometric mean": kind} | _spread(members) for kind, members in kinds.items()])
+
+
 def compiles(rows: list[Row]) -> None:
     table([row for row in rows if "program" in row])
     table([row for row in rows if "call" in row])

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 import gemskit
 from test_gemskit import DEVICE
@@ -17,8 +18,17 @@ from test_gemskit import DEVICE
 ROOT = Path(__file__).parents[2]
 aten = torch.ops.aten
 
+
+def labels(x: Tensor) -> Tensor:
+    return torch.arange(x.size(0), device=x.device) % 3
+
+
 # Each op as a function of one (rows, cols) matrix: gemskit's, then aten's.
 CALLS: dict[str, tuple[Callable, Callable]] = {
+    "log_prob": (
+        lambda x: gemskit.log_prob(x, labels(x), scale=0.5, ignore_index=1),
+        lambda x: -cross_entropy(x * 0.5, labels(x), ignore_index=1, reduction="none"),
+    ),
     "softmax": (lambda x: gemskit.softmax(x.t(), 0), lambda x: x.t().softmax(0)),
     "softmax_backward": (
         lambda x: gemskit.softmax_backward(x, x * x, 1),

@@ -5,6 +5,7 @@ python dev/tests/plans.py ptx                  a few workloads, whose PTX the te
 python dev/tests/plans.py floats               the type of a float argument
 python dev/tests/plans.py freed                whether a call that compiles lets its tensors go
 python dev/tests/plans.py variants             how many kernels a changing size would compile
+python dev/tests/plans.py batches              and how many log_prob would
 """
 
 import argparse
@@ -33,7 +34,17 @@ import gemskit
 from benchmark import draw, workloads
 from benchmark.workloads import Workload
 
-READ = {"attention", "vocab-50257", "tall", "odd", "x2", "rope-half", "patchtst", "image-patches"}
+READ = {
+    "attention",
+    "vocab-50257",
+    "vocab-128256",
+    "tall",
+    "odd",
+    "x2",
+    "rope-half",
+    "patchtst",
+    "image-patches",
+}
 
 
 def tiles_of(workload: Workload) -> list[tuple[str, int]]:
@@ -59,6 +70,13 @@ def sample(dtypes: list[str]) -> list[Workload]:
     calls = [*draw.calls(0, 400), *workloads.load()]
     for op in ("softmax", "softmax_backward"):
         calls += [Workload(op, "", "", [512, n], "swapped", 1) for n in (512, 1024, 4096)]
+    calls += [Workload(op, "", "", [2048, 16383]) for op in ("softmax", "softmax_backward")]
+    for shape, layout in (
+        ([4096, 1000], "dense"),
+        ([9, 2**18], "dense"),
+        ([4, 9999, 512], "swapped"),
+    ):
+        calls += [Workload("log_prob", "", "", shape, layout, dim=1)]
     calls = [
         dataclasses.replace(call, dtype=dtype, half_to_float=False)
         for call in calls
@@ -122,7 +140,7 @@ def freed() -> dict[str, bool]:
 def variants() -> dict[str, int]:
     """For every n up to 1,024, as a length and as a window, in small and in large calls."""
     kernels, counts = gemskit._load("nvidia"), {}
-    for op in gemskit._OPS:
+    for op in gemskit._IN_ATEN:
         for scale, rows in (("small", 8), ("large", 2**16)):
             with offline.compile_only("nvidia"), mock.patch.object(kernels, "_compile") as compiles:
                 for n in range(1, 1025):
@@ -135,14 +153,35 @@ def variants() -> dict[str, int]:
     return counts
 
 
+def batches() -> dict[str, int]:
+    """log_prob's compiles, forward and backward, while the batch and the scale change."""
+    kernels, counts = gemskit._load("nvidia"), {}
+    sizes = [(1, 3), (1, 100), (2, 3), (3, 17), (8, 512), (4, 1024), (1, 2048)]
+    for classes, cut in (1000, None), (50257, None), (151936, None), (151936, -1):
+        with offline.compile_only("nvidia"), mock.patch.object(kernels, "_compile") as compiles:
+            for batch, length in sizes:
+                x = torch.empty(batch, length, classes, dtype=torch.bfloat16)[:, :cut]
+                labels = torch.empty(batch, length, dtype=torch.long)[:, :cut]
+                y = gemskit.log_prob(x.requires_grad_(), labels, scale=1 / (batch + length))
+                torch.autograd.grad(y.sum(), x)
+        counts[f"{classes} [:, :{cut}]"] = compiles.call_count
+    return counts
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["limits", "ptx", "floats", "freed", "variants"])
+    parser.add_argument("what", choices=["limits", "ptx", "floats", "freed", "variants", "batches"])
     parser.add_argument("arch", nargs="?", type=int, help="a compute capability, such as 80")
     parser.add_argument("dtypes", nargs="*")
     args = parser.parse_args()
-    reports: Any = {"ptx": ptx, "floats": floats, "freed": freed, "variants": variants}
+    reports: Any = {
+        "ptx": ptx,
+        "floats": floats,
+        "freed": freed,
+        "variants": variants,
+        "batches": batches,
+    }
     reports["limits"] = lambda: list(limits(args.arch, args.dtypes))
     print(json.dumps(reports[args.what]()))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gemskit
-from test_gemskit import DEVICE, FLOATS, OPS
+from test_gemskit import DEVICE, FLOATS
 
 ROOT = Path(__file__).parents[2]
 PRELUDE = f"import importlib, sys, torch\nx = torch.randn(3, 5, device='{DEVICE}')\n"
@@ -27,7 +27,7 @@ def copy(folder, *kernel_files):
 def only_addmv(folder):
     """For a self-check that need only start. Returns the kernel file."""
     with open(path := folder / "kernels_nvidia.py", "a") as kernels:
-        kernels.write(f"del {', '.join(OPS.keys() - {'addmv'})}\n")
+        kernels.write(f"del {', '.join(gemskit._OPS.keys() - {'addmv'})}\n")
     return path
 
 
@@ -52,7 +52,8 @@ def python(folder, *args, status=0, path="", **variables):
 def test_self_check_with_one_kernel_file_alone(tmp_path, file):
     forced = {"GEMSKIT_BACKEND": None if file == "nvidia" else file, "TRITON_INTERPRET": None}
     output = python(copy(tmp_path, file), "-m", "gemskit", **forced)
-    checks = len(OPS) * (len(FLOATS[file]) + 1)  # each dtype, and long rows
+    ops = len(gemskit._OPS) if file == "nvidia" else len(gemskit._IN_ATEN)  # which lacks log_prob
+    checks = ops * (len(FLOATS[file]) + 1)  # each dtype, and long rows
     assert f"served by kernels_{file}.py" in output and output.count("  ok") == checks
     assert ("interpreter" in output) == (DEVICE == "cpu") and "Warning" not in output
 
@@ -83,11 +84,12 @@ def test_public_names_and_signatures():
         "backend(device_or_tensor)",
         "disable()",
         "enable(ops=None, *, include=None, exclude=None)",
-        "log_softmax(input, dim=-1, half_to_float=False, *, dtype=None)",
+        "log_prob(input, index, dim=-1, *, scale=1.0, ignore_index=-100)",
+        "log_softmax(input, dim=-1, half_to_float=False, *, dtype=None, scale=1.0)",
         "log_softmax_backward(grad_output, output, dim, input_dtype=None)",
         "slice_backward(grad_output, input_sizes, dim, start, end, step)",
         "slice_backward_out(grad_output, input_sizes, dim, start, end, step, out)",
-        "softmax(input, dim=-1, half_to_float=False, *, dtype=None)",
+        "softmax(input, dim=-1, half_to_float=False, *, dtype=None, scale=1.0)",
         "softmax_backward(grad_output, output, dim, input_dtype=None)",
         "unfold_backward(grad_in, input_sizes, dim, size, step)",
         "upsample_nearest1d(input, output_size=None, scales=None)",

@@ -42,14 +42,16 @@ CARDS = {  # only the first has as little as 64 KB. The others share out the dty
 @pytest.mark.parametrize("arch", CARDS)
 def test_every_kernel_fits_a_card_with_64_kb_of_shared_memory(arch):
     launches = plans("limits", arch, *CARDS[arch])
-    assert len({(x["kernel"], x["dtype"]) for x in launches}) == len(CARDS[arch]) * len(KERNELS)
+    wanted = {(kernel, dtype) for kernel in KERNELS for dtype in CARDS[arch]}
+    wanted -= {(kernel, "float64") for kernel in KERNELS if "peeled" in kernel}  # it never is
+    assert {(x["kernel"], x["dtype"]) for x in launches} == wanted
     assert [x for x in launches if x["shared"] > 64 * 1024 or x["threads"] > 1024] == []
 
 
 def test_the_main_paths_move_16_bytes_at_a_time():
     for workload, ptx in plans("ptx").items():
-        gathers, few_results = workload == "upsample_nearest1d x2", workload.startswith("addmv")
-        assert gathers or re.search(r"ld\.global\S*\.v4", ptx), workload
+        few_results = workload.startswith("addmv")
+        assert re.search(r"ld\.global\S*\.v4", ptx), workload
         assert few_results or re.search(r"st\.global\S*\.v4", ptx), workload
 
 
@@ -69,6 +71,10 @@ def test_only_the_board_takes_atomics_and_only_strong_accesses_touch_it():
 def test_a_changing_size_or_window_shares_few_compiles():
     for name, count in plans("variants").items():
         assert 0 < count <= (16 if name.endswith("small") else 40), name
+
+
+def test_log_prob_compiles_nothing_for_a_new_batch_or_length_and_once_for_any_scale():
+    assert set(plans("batches").values()) == {2}  # a forward and a backward
 
 
 def any_view(rng, shape, dtype):
@@ -103,8 +109,12 @@ def test_real_sizes_get_tiles_that_a_gpu_can_hold():
             dtype, other, dim = *rng.choices(FLOATS["nvidia"], k=2), rng.randrange(4)
             x, y = any_view(rng, sizes, dtype), any_view(rng, sizes, dtype)
             step, stretched = rng.choice([1, 2, 3, sizes[3]]), sizes[2] * rng.choice([1, 2, 3, 256])
-            kernels.softmax(x, dim, other)
-            kernels.softmax_backward(x, y, dim, other)
+            kernels.softmax(x, dim, other, 1.0)
+            kernels.softmax_backward(x, y, dim, other, 1.0)
+            index = x.select(dim, 0).long()
+            kernels.log_prob(x, index, dim, -100, 1.0)
+            kernels.log_prob_backward(x, index, index, index, dim, -100, 1.0)
+            kernels.upsample_nearest1d(x[0], 4 * sizes[3], 0.25)
             kernels.addmv(x[0, 0, :, 0], x[0, 0], x[0, 0, 0], 1.0, 1.0)
             kernels.upsample_nearest1d(x[0], sizes[0], sizes[3] / sizes[0])
             dy = any_view(rng, [*sizes[:2], stretched], dtype)
@@ -170,7 +180,7 @@ def test_long_rows_are_planned_for_the_tensors_own_gpu():
         mock.patch.object(kernels, "_bind") as bind,
     ):
         properties.side_effect = lambda gpu: mock.Mock(multi_processor_count=sizes[gpu.index])
-        kernels.softmax(x, 1, x.dtype)
+        kernels.softmax(x, 1, x.dtype, 1.0)
     assert bind.call_args.kwargs["parts"] == 20
 
 
@@ -340,7 +350,7 @@ def test_a_rows_bits_under_the_switch(name, paths):
 
 
 @gpu
-@pytest.mark.parametrize("shape, dim", [((300, 50257), 1), ((2, 2**22), 1), ((8192, 520), 0)])
+@pytest.mark.parametrize("shape, dim", [((300, 100277), 1), ((2, 2**22), 1), ((8192, 520), 0)])
 def test_a_part_scanned_by_an_impatient_neighbour_has_the_same_bits(shape, dim):
     x, results = torch.randn(shape, device=DEVICE), []
     for knobs in ({}, {"_PATIENCE": 0}):

@@ -41,6 +41,22 @@ def test_samples(database, name, dtype, paths):
     assert paths
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_log_prob_is_the_negative_cross_entropy(database, dtype, paths):
+    """On every sample with class indices, less its weights and its reduction."""
+    info = database["nn.functional.cross_entropy"]
+    for sample in info.sample_inputs(DEVICE, dtype, requires_grad=True):
+        x, (target,) = sample.input, sample.args
+        if target.is_floating_point():
+            continue
+        ignored = {"ignore_index": sample.kwargs.get("ignore_index", -100)}
+        ours = -gemskit.log_prob(x, target, min(x.dim() - 1, 1), **ignored)
+        theirs = info(x, target, reduction="none", **ignored)
+        grad = torch.randn_like(theirs)
+        assert_close(*[(y, torch.autograd.grad(y, x, grad)) for y in (ours, theirs)])
+    assert len(paths) >= 10
+
+
 def test_error_inputs(database, paths):
     errors = [
         (info, error)

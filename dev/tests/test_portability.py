@@ -20,7 +20,18 @@ from triton.runtime import interpreter
 
 import gemskit
 from examples import ROOT
-from test_gemskit import DEVICE, INTERPRETED, OPS, PATHS, cases, check, for_all, served_by, unfold
+from test_gemskit import (
+    DEVICE,
+    INTERPRETED,
+    OPS,
+    PATHS,
+    cases,
+    check,
+    for_all,
+    served_by,
+    unfold,
+    written_for,
+)
 
 VENDORS = ["kunlunxin", "spacemit"]
 modern = pytest.mark.skipif(triton.__version__.startswith("3.0"), reason="needs Triton 3.6")
@@ -188,7 +199,7 @@ def test_kunlunxin_meets_few_grids():
     with mock.patch.object(type(kernels._gemskit_softmax), "__getitem__", subscript):
         for rows in range(1, 4097):
             x = torch.empty(rows, 4096, device="meta")
-            kernels.softmax(x, 1, x.dtype)(x, x)
+            kernels.softmax(x, 1, x.dtype, 1.0)(x, x)
             kernels.addmv(x[:, 0], x, x[0], 1.0, 1.0)(x[:, 0], x[:, 0], x, x[0])
     assert 0 < len(grids) <= 4
 
@@ -293,7 +304,7 @@ def test_each_trap_bites(trap):
 
 @interpreted
 @modern
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [op for op in OPS if written_for("spacemit", op)])
 @pytest.mark.parametrize("vendor", VENDORS)
 def test_properties_hold_in_a_misbehaving_interpreter(vendor, op):
     with contextlib.ExitStack() as stack:
@@ -302,7 +313,7 @@ def test_properties_hold_in_a_misbehaving_interpreter(vendor, op):
                 stack.enter_context(trap())
         for_all(cases(op, torch.float32, vendor), lambda case: check(case, vendor))
         for _, case in PATHS:
-            if case.op == op and case.dtype == torch.float32:
+            if case.op == op and case.dtype == torch.float32 and "scale" not in case.options:
                 check(case, vendor)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import gc
 import pickle
 import warnings
 from unittest import mock
@@ -492,7 +491,7 @@ def test_the_switch_flips_inside_a_compiled_function(function, paths):
         paths.clear()
 
 
-def test_the_switch_gives_dynamo_no_frames_of_its_own(request):
+def test_the_switch_gives_dynamo_no_frames_of_its_own():
     def loop(x):
         for _ in range(2):
             x = x.softmax(0)
@@ -509,8 +508,6 @@ def test_the_switch_gives_dynamo_no_frames_of_its_own(request):
         return result, counter.frame_count, torch._dynamo.utils.counters["frames"]["total"]
 
     x = matrix()
-    gc.disable()  # a collection's callbacks would be frames too
-    request.addfinalizer(gc.enable)
     expected = compiled(x)
     with gemskit.use_gems() as served:
         assert_close([compiled(x), compiled(x)], [expected] * 2)  # the second has a cached plan

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.testing import CompileCounter
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -23,11 +23,11 @@ from test_gemskit import DEVICE, INTERPRETED, OPS, assert_right, gpu, served_by,
 
 
 def test_every_op_has_an_example():
-    assert list(CALLS) == list(gemskit._OPS)
+    assert CALLS.keys() | {"log_prob_backward"} == gemskit._OPS.keys()
 
 
 # A compiler does better with the other ops if it can see into them.
-OPAQUE = ["addmv", "upsample_nearest1d", "upsample_nearest1d_backward"]
+OPAQUE = ["log_prob", "addmv", "upsample_nearest1d", "upsample_nearest1d_backward"]
 each_name = pytest.mark.parametrize("name", CALLS)
 
 
@@ -52,7 +52,7 @@ def test_inductor_runs_the_kernels_that_it_should_forward_and_backward(paths):
     result = with_gradient(torch.compile(ours, fullgraph=True), x)
     assert_close(result, with_gradient(total(1, lambda x: x.softmax(0)), x), rtol=1e-5, atol=1e-4)
     families = collections.Counter(path.split("_")[0].split()[0] for path in paths)
-    assert families == {"softmax": 2, "addmv": 2, "upsample": 4}
+    assert families == {"log": 2, "softmax": 2, "addmv": 2, "upsample": 4}
 
 
 def graph_of(function, *inputs):
@@ -178,6 +178,34 @@ def test_compile_with_numbers_that_change(paths):
     assert paths
 
 
+@pytest.mark.parametrize("name", ["log_prob", "softmax", "log_softmax"])
+def test_compile_with_a_scale_that_changes(name, paths):
+    def ours(x, scale):
+        inputs = (x, x.argmin(1)) if name == "log_prob" else (x,)
+        return getattr(gemskit, name)(*inputs, scale=scale)
+
+    x, counter = matrix(requires_grad=True), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(ours, fullgraph=True, backend=counter)
+    for step in range(5):
+        calls = [lambda x, f=f, step=step: f(x, 0.5 + step / 7) for f in (compiled, ours)]
+        assert_close(*[with_gradient(call, x) for call in calls])
+    if name != "log_prob" and torch.__version__ >= "2.12":  # Dynamo freezes an op's float argument
+        assert counter.frame_count <= 3  # a constant, then a symbol
+
+
+def test_log_prob_saves_no_large_tensor_and_its_result_may_change_in_place(paths):
+    x, saved = matrix(requires_grad=True), []
+    index = x.argmin(1)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        y = gemskit.log_prob(x, index)
+    assert [t.data_ptr() for t in saved[:2]] == [x.data_ptr(), index.data_ptr()]
+    assert [t.numel() for t in saved[2:]] == [2 * len(x)]
+    y *= 2
+    expected = -2 * torch.nn.functional.cross_entropy(x, index, reduction="sum")
+    assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(expected, x))
+    assert len(paths) == 2
+
+
 def test_dynamo_does_not_trace_into_a_registered_op_that_runs_eagerly(paths):
     def loop(x):
         for _ in range(2):
@@ -217,11 +245,18 @@ def test_registered_schemas_never_change():
     """A program saved from a strict export calls these by name."""
     ops = [op.registered for op in gemskit._OPS.values()]
     assert [str(op._schema) for op in (torch.ops.gemskit._fused_softmax.default, *ops)] == [
-        "gemskit::_fused_softmax(str name, Tensor input, int dim, ScalarType? dtype) -> Tensor",
-        "gemskit::softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
-        "gemskit::softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor",
-        "gemskit::log_softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
-        "gemskit::log_softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype) -> Tensor",
+        "gemskit::_fused_softmax(str name, Tensor input, int dim, ScalarType? dtype, "
+        "float scale=1.) -> Tensor",
+        "gemskit::log_prob(Tensor input, Tensor index, int dim, SymInt ignore_index, "
+        "float scale=1.) -> (Tensor, Tensor)",
+        "gemskit::log_prob_backward(Tensor input, Tensor index, Tensor stats, Tensor grad, "
+        "int dim, SymInt ignore_index, float scale=1.) -> Tensor",
+        "gemskit::softmax(Tensor input, int dim, ScalarType? dtype, float scale=1.) -> Tensor",
+        "gemskit::softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype, "
+        "float scale=1.) -> Tensor",
+        "gemskit::log_softmax(Tensor input, int dim, ScalarType? dtype, float scale=1.) -> Tensor",
+        "gemskit::log_softmax_backward(Tensor grad, Tensor y, int dim, ScalarType dtype, "
+        "float scale=1.) -> Tensor",
         "gemskit::addmv(Tensor input, Tensor mat, Tensor vec, Scalar beta, Scalar alpha) -> Tensor",
         "gemskit::upsample_nearest1d(Tensor input, SymInt[] output_size, float? scales) -> Tensor",
         "gemskit::upsample_nearest1d_backward(Tensor grad, SymInt[] output_size, "
@@ -273,16 +308,16 @@ def registered(name, x):
     return graph
 
 
+def like(fake):
+    values = matrix(1, fake.numel()).view(fake.shape)
+    return values.requires_grad_() if fake.is_floating_point() else (values > 0).long()
+
+
 @each_name
 def test_opcheck(name, paths):
     op = getattr(torch.ops.gemskit, name).default
     [node] = [node for node in registered(name, matrix()).graph.nodes if node.target is op]
-    args = [
-        matrix(1, x.meta["val"].numel()).view(x.meta["val"].shape).requires_grad_()
-        if isinstance(x, torch.fx.Node)
-        else x
-        for x in node.args
-    ]
+    args = [like(x.meta["val"]) if isinstance(x, torch.fx.Node) else x for x in node.args]
     paths.clear()
     assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
     assert paths
@@ -307,7 +342,9 @@ def cuda_autocast():
 def test_autocast(name, dtype, paths):
     """Without a GPU, gemskit's tensors only claim to be on one. The dtypes are aten's on CUDA."""
     ours, theirs = CALLS[name]
-    casts = dict.fromkeys(["softmax", "log_softmax", "upsample_nearest1d"], torch.float32)
+    casts = dict.fromkeys(
+        ["log_prob", "softmax", "log_softmax", "upsample_nearest1d"], torch.float32
+    )
     casts["addmv"] = torch.bfloat16
     cast = dtype if dtype == torch.float64 else casts.get(name, dtype)
     x = matrix(dtype=dtype, requires_grad=True)
@@ -389,6 +426,11 @@ def test_a_registered_softmax_may_narrow(length, paths):
     x = matrix(2, length, dtype=torch.float64)
     assert_close(torch.ops.gemskit.softmax(x, 1, torch.float32), x.softmax(1).float())
     assert paths
+
+
+def test_a_registered_softmax_refuses_an_integer_result(paths):
+    with pytest.raises(RuntimeError, match="dtype must be a floating-point type"):
+        torch.ops.gemskit.softmax(matrix(), 1, torch.int32)
 
 
 def test_the_gradient_of_a_registered_op_conjugates(paths):
@@ -546,6 +588,6 @@ def test_one_plan_serves_aligned_and_unaligned_pointers(ours, theirs, paths):
 
 @pytest.mark.skipif(DEVICE != "cpu" or not INTERPRETED, reason="checks the interpreter's own watch")
 def test_the_storage_watch_catches_a_stray_access(paths):
-    launch = gemskit._load("nvidia").softmax(matrix(5, 8), 1, torch.float32)
+    launch = gemskit._load("nvidia").softmax(matrix(5, 8), 1, torch.float32, 1.0)
     with pytest.raises(Exception, match="outside every tensor"):
         launch(matrix(5, 8), matrix(4, 8))

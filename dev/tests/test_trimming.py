@@ -18,11 +18,18 @@ import gemskit
 import test_gemskit
 from examples import CALLS, matrix, with_gradient
 from test_copying import ROOT, python
-from test_gemskit import FLOATS, INTERPRETED, KNOBS, KNOWN, OPS, served_by
+from test_gemskit import FLOATS, INTERPRETED, KNOBS, KNOWN, OPS, served_by, written_for
 
-FAMILIES = ["softmax", "addmv", "upsample_nearest1d", "slice_backward", "unfold_backward"]
+FAMILIES = [
+    "log_prob",
+    "softmax",
+    "addmv",
+    "upsample_nearest1d",
+    "slice_backward",
+    "unfold_backward",
+]
 SWITCH, SELF_CHECK, SHARED = "The switch", "The self-check", "What the other ops share"
-LONG_ROWS = "long rows"
+ODD_ROWS, LONG_ROWS, MORE_TILES = "odd rows", "long rows", "More tiles"
 each_file = pytest.mark.parametrize("file", FLOATS)
 
 
@@ -33,8 +40,10 @@ def trimmings(sections):
 
 
 OF_KERNELS = trimmings(FAMILIES)
+OF_KERNELS["the least"] = OF_KERNELS["only softmax"] | {MORE_TILES}
 OF_GEMSKIT = trimmings([*FAMILIES, SWITCH, SELF_CHECK])
 OF_GEMSKIT["the least"] = OF_GEMSKIT["only softmax"] | {SHARED}
+OF_GEMSKIT["the loss alone"] = OF_GEMSKIT["only log_prob"] | {SHARED}
 OF_GEMSKIT["the least, and the self-check"] = OF_GEMSKIT["the least"] - {SELF_CHECK}
 
 
@@ -42,8 +51,8 @@ def trim(name, deleted, folder):
     """Write a file less some sections, each of which runs from its heading to the next."""
     top, *sections = re.split(r"(?m)^(?=# ---- )", (ROOT / name).read_text())
     by_title = {re.match(r"# ---- (.+?)(:| -)", section)[1]: section for section in sections}
-    assert deleted <= by_title.keys()
-    deleted = deleted | {LONG_ROWS} if "softmax" in deleted else deleted
+    assert deleted - {"log_prob", MORE_TILES} <= by_title.keys()  # which the vendors' files lack
+    deleted = deleted | {ODD_ROWS, LONG_ROWS} if "softmax" in deleted else deleted
     kept = [section for title, section in by_title.items() if title not in deleted]
     (folder / name).write_text(top + "".join(kept))
     return folder / name
@@ -65,14 +74,15 @@ def load(path):
     return module
 
 
-def ops_without(deleted):
-    return [op for op in OPS if not any(name in op for name in deleted)]
+def ops_without(deleted, file="nvidia"):
+    return [op for op in OPS if written_for(file, op) and not any(name in op for name in deleted)]
 
 
 @each_file
 def test_our_own_files_are_whole_so_nothing_is_skipped(file):
     assert file in test_gemskit.FILES
-    assert test_gemskit.ops_of(file) == list(OPS) and OPS.keys() == gemskit._OPS.keys()
+    assert test_gemskit.ops_of(file) == ops_without([], file)
+    assert OPS.keys() | {"log_prob_backward"} == gemskit._OPS.keys()
 
 
 def test_every_knob_turns_something():
@@ -85,7 +95,11 @@ def test_a_trimmed_gemskit(tmp_path, monkeypatch, capsys, paths, trimming):
     trimmed, ops = load(trim("gemskit.py", deleted, tmp_path)), ops_without(deleted)
     trimmed._choose = gemskit._choose
     monkeypatch.setattr(examples, "gemskit", trimmed)
-    assert [op for op in OPS if hasattr(trimmed, op)] == ops == list(trimmed._OPS)
+    assert (
+        [op for op in OPS if hasattr(trimmed, op)]
+        == ops
+        == [op for op in trimmed._OPS if op in OPS]
+    )
     assert all(hasattr(trimmed, name) for name in trimmed.__all__)
     x = matrix(requires_grad=True)
     for ours, theirs in map(CALLS.get, ops):
@@ -97,20 +111,20 @@ def test_a_trimmed_gemskit(tmp_path, monkeypatch, capsys, paths, trimming):
         with trimmed.use_gems() as served, torch.no_grad():
             for _, theirs in CALLS.values():
                 theirs(x)
-        assert list(served) == ops
+        assert set(served) == set(ops) - {"log_prob"}
     if SELF_CHECK not in deleted:
         monkeypatch.setattr(
             trimmed, "_check_op", lambda op, x: (True, "ok")
         )  # as other tests show it is
         assert trimmed._self_check()
-        assert set(re.findall(r"(?m)^(\w+) .* ok$", capsys.readouterr().out)) == set(ops)
+        assert set(re.findall(r"(?m)^(\w+) .* ok$", capsys.readouterr().out)) == set(trimmed._OPS)
 
 
 @pytest.mark.parametrize("trimming", OF_KERNELS)
 @each_file
 def test_a_trimmed_kernel_file(tmp_path, file, trimming):
     kernels = load(trim(f"kernels_{file}.py", OF_KERNELS[trimming], tmp_path))
-    ops = ops_without(OF_KERNELS[trimming])
+    ops = ops_without(OF_KERNELS[trimming], file)
     assert [op for op in OPS if hasattr(kernels, op)] == ops
     if not INTERPRETED:  # the rest is the same on a GPU, which would compile every kernel again
         return
@@ -121,6 +135,8 @@ def test_a_trimmed_kernel_file(tmp_path, file, trimming):
             with served_by(file):
                 _, verdict = gemskit._check_op(op, matrix(2, 40))
             assert verdict.endswith("ok" if op in ops else "aten serves it")
+            if not written_for(file, op):
+                continue
             try:
                 test_gemskit.test_known_answer(file, [known[0] for known in KNOWN].index(op))
             except pytest.skip.Exception as skip:
@@ -147,8 +163,8 @@ def test_without_their_section_aten_serves_long_rows(tmp_path):
         (set(), set(FAMILIES), "", ["kernels_nvidia.py has no addmv, so aten serves it"]),
         (
             OF_GEMSKIT["the least"],
-            OF_KERNELS["only softmax"] | {LONG_ROWS},
-            "not (matches_aten and 16 or same_bits and 16 or log_ or resident)",
+            OF_KERNELS["only softmax"] | {ODD_ROWS, LONG_ROWS},
+            "not (matches_aten and 16 or same_bits and 16 or log_ or resident or peeled)",
             ["gemskit.py has no addmv", "kernels_nvidia.py has no long rows"],
         ),
     ],
