@@ -1821,18 +1821,18 @@ def _select(ops: _Names, include: _Names, exclude: _Names) -> frozenset[str]:
     if ops is not None and include is not None:
         raise TypeError("include is another word for ops: give only one")
     known = [name for name in _OPS if name in _IN_ATEN]
-
-    def checked(given: Iterable[str]) -> frozenset[str]:
-        names = {given} if isinstance(given, str) else set(given)
-        unknown = names.difference(known)
-        if unknown:
-            raise ValueError(f"unknown ops {unknown}; the names are {', '.join(known)}")
-        return frozenset(names)
-
-    excluded = checked([] if exclude is None else exclude)  # even where `include` overrides it
+    excluded = _among(known, [] if exclude is None else exclude)  # checked even beside `include`
     if include is not None:
-        return checked(include)
-    return checked(known if ops is None else ops) - excluded
+        return _among(known, include)
+    return _among(known, known if ops is None else ops) - excluded
+
+
+def _among(known: Sequence[str], given: Iterable[str]) -> frozenset[str]:
+    names = {given} if isinstance(given, str) else set(given)
+    unknown = names - set(known)
+    if unknown:
+        raise ValueError(f"unknown ops {unknown}; the names are {', '.join(known)}")
+    return frozenset(names)
 
 
 @dataclasses.dataclass(frozen=True)

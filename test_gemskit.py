@@ -906,6 +906,24 @@ def test_a_row_has_the_same_bits_wherever_it_stands(op, dtype):
     check_bits(Case(op, [[2, 70000]], {}, dtype), 1, knobs=["_multiprocessors"])
 
 
+@only_nvidia
+@pytest.mark.parametrize("op", FROM_LOGITS)
+@pytest.mark.parametrize("length", [25000, 41001])
+def test_a_sparse_long_row_has_the_same_bits_in_a_batch(op, length):
+    """Among thousands of terms, roundings cancel. These few meet in one place of a tile, so any
+    other order of their sum shows."""
+    x = torch.full((6, length), -inf, device=DEVICE)
+    x[:, ::2048] = torch.randn_like(x[:, ::2048]).half()
+
+    def call(logits):
+        if op == "log_prob":
+            return gemskit.log_prob(logits, logits.argmax(-1))
+        return getattr(gemskit, op)(logits.half(), dtype=float32)
+
+    with served_by("nvidia", op, **lowered([])):
+        assert_same(call(x.half()), torch.stack([call(row.clone()) for row in x]))
+
+
 @st.composite
 def certain_tokens(draw, floats):
     """Rows with one entry that dwarfs the rest, or the rest and some near rivals."""
@@ -1007,7 +1025,7 @@ PATHS = [
     ("log_prob", log_probs([30, 1000], 1, float16, scale=1 / 0.7, special=(-inf,))),
     ("log_prob", log_probs([9, 9000], 1, float64, scale=0.1, shift=1e7, knobs=("_INT32_REACH",))),
     ("log_prob", log_probs([2, 19, 300], 1, special=(inf, nan))),
-    ("log_prob", log_probs([2, 1100, 20], 1, bfloat16, index_dtype=torch.int32)),
+    ("log_prob", log_probs([1, 2100, 20], 1, bfloat16, index_dtype=torch.int32)),
     ("log_prob", log_probs([5, 300, 6], 1, make=transposed)),
     ("log_prob_backward peel", log_probs([3, 5, 9001], 2, bfloat16, layouts=SHIFTED)),
     ("log_prob_backward peel", log_probs([40, 257], 1, scale=3.0, layouts=PADDED)),
