@@ -828,7 +828,7 @@ def _aten_log_prob(
     if rows.size(-1) == 0:  # every index is stray, and gather needs something to read
         rows = torch.nn.functional.pad(rows, (0, 1), value=math.nan)
     log_p = _scaled(rows, -1, scale).log_softmax(-1).to(rows.dtype)
-    inside = index.long().clamp(min=0).clamp(max=rows.size(-1) - 1)
+    inside = index.long() % rows.size(-1)  # an ignored or stray index may read any element
     y = log_p.gather(-1, inside[..., None]).squeeze(-1).masked_fill(ignored, 0)
     total = (-log_p.amax(-1)).exp()  # since the top's log p is -log(total)
     return y.contiguous(), torch.stack([rows.amax(-1), total], -1).detach().contiguous()

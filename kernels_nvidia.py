@@ -245,7 +245,8 @@ def _exp_below(values: tl.tensor, top: tl.tensor, scale: tl.tensor):
 @triton.jit
 def _log_p(x: tl.tensor, top: tl.tensor, total: tl.tensor, scale: tl.tensor):
     """(x - top) * scale - log(total). An explicit fma makes every compile round it alike."""
-    return tl.fma(x - top, tl.full((), scale, x.dtype), -tl.log(total))
+    log_total = tl.log(total)  # first, or registers would spill while x - top waits for it
+    return tl.fma(x - top, tl.full((), scale, x.dtype), -log_total)
 
 
 @triton.jit
@@ -266,21 +267,25 @@ def _scan(
     tops = tl.full((1, SIDES[0], SIDES[1] // SHARE, SIDES[2]), -_INF, SUM)
     totals = tl.zeros((1, SIDES[0], SIDES[1] // SHARE, SIDES[2] * SHARE), SUM)
 
-    # Only the last tile needs a mask along the row, so the others are vectors whatever its length.
-    last = tl.cast(first, o.dtype)
-    if tiles > 1:  # or the compiler would keep an empty loop, and its registers
-        last = tl.minimum(last + tiles, tl.cdiv(length, SPAN)) - 1
-        if SIDES[0] * SIDES[2] == 1:  # a lone row surely exists, and a mask costs instructions
-            whole_mask = tl.full((1, 1, 1, 1), True, tl.int1)
-        else:
-            whole_mask = row_mask
-        for tile in range(first, last):
-            a = tl.cast(tile, o.dtype) * SPAN + layer + place
-            x = _load(x_ptr, x_layout, (o, a, i), whole_mask, -_INF, CACHE)
+    if SIDES[0] * SIDES[2] > 1:
+        for tile in range(first, first + tiles):
+            begin = tl.cast(tile, o.dtype) * SPAN + layer
+            mask = row_mask & (place < length - begin)
+            x = _load(x_ptr, x_layout, (o, begin + place, i), mask, -_INF, CACHE)
             tops, totals = _add_tile(tops, totals, x, scale, SHARE)
-    mask = row_mask & (place < length - last * SPAN - layer)
-    x_last = _load(x_ptr, x_layout, (o, last * SPAN + layer + place, i), mask, -_INF, CACHE)
-    tops, totals = _add_tile(tops, totals, x_last, scale, SHARE)
+    else:
+        # A lone row masks only its last tile, so the others are vectors whatever its length.
+        last = tl.cast(first, o.dtype)
+        if tiles > 1:  # or the compiler would keep an empty loop, and its registers
+            last = tl.minimum(last + tiles, tl.cdiv(length, SPAN)) - 1
+            everywhere = tl.full((1, 1, 1, 1), True, tl.int1)
+            for tile in range(first, last):
+                a = tl.cast(tile, o.dtype) * SPAN + layer + place
+                x = _load(x_ptr, x_layout, (o, a, i), everywhere, -_INF, CACHE)
+                tops, totals = _add_tile(tops, totals, x, scale, SHARE)
+        mask = row_mask & (place < length - last * SPAN - layer)
+        x_last = _load(x_ptr, x_layout, (o, last * SPAN + layer + place, i), mask, -_INF, CACHE)
+        tops, totals = _add_tile(tops, totals, x_last, scale, SHARE)
 
     if SHARE > 1:  # back to a top and a total for each place along the axis
         tops = tops.broadcast_to(totals.shape).reshape(1, 1, SIDES[1], 1)
@@ -1221,8 +1226,6 @@ _HALF_ROWS = (
     (20480, (_Scan(warps=8, places=8, layers=2), _WHOLE)),
     (28672, (_Scan(warps=8, places=8, layers=4), _WHOLE)),
     (32768, (_Scan(warps=16, places=8, layers=4), _WHOLE)),
-    (40960, (_Scan(warps=16, places=8, layers=2), _WHOLE)),
-    (65536, (_Scan(warps=16, places=8, layers=4), _WHOLE)),
     (math.inf, (_Scan(warps=4, places=8, layers=8), 1)),
 )
 _ODD_HALF_ROWS = (  # 8 does not divide their length, so each load is narrow and takes a register

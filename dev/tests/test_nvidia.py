@@ -43,7 +43,8 @@ CARDS = {  # only the first has as little as 64 KB. The others share out the dty
 def test_every_kernel_fits_a_card_with_64_kb_of_shared_memory(arch):
     launches = plans("limits", arch, *CARDS[arch])
     wanted = {(kernel, dtype) for kernel in KERNELS for dtype in CARDS[arch]}
-    wanted -= {(kernel, "float64") for kernel in KERNELS if "peeled" in kernel}  # it never is
+    peeled = [kernel for kernel in KERNELS if "peeled" in kernel]  # only half types are
+    wanted -= {(kernel, dtype) for kernel in peeled for dtype in ("float32", "float64")}
     assert {(x["kernel"], x["dtype"]) for x in launches} == wanted
     assert [x for x in launches if x["shared"] > 64 * 1024 or x["threads"] > 1024] == []
 
