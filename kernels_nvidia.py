@@ -1234,7 +1234,7 @@ _ODD_HALF_ROWS = (  # 8 does not divide their length, so each load is narrow and
     (math.inf, (_Scan(warps=4, places=1, layers=32), 3)),
 )
 _FLOAT32_ROWS = (
-    (24576, (_Scan(warps=4, places=4, layers=8), 1)),  # whole is 7% slower, and spares no sampler
+    (30720, (_Scan(warps=4, places=4, layers=8), 1)),  # whole keeps up only if its tiles are full
     (32768, (_Scan(warps=16, places=4, layers=8), _WHOLE)),
     (math.inf, (_Scan(warps=4, places=4, layers=8), 1)),
 )
