@@ -98,8 +98,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 #   _free_namespace   iterating torch.ops.<name> lists its ops      a second copy fails to import
 #   _in_make_fx       the module fx.experimental.proxy_tensor       a pre-dispatch trace has no op
 #   _fused_softmax    a SymInt's .node.expr, before torch 2.12      (they no longer change)
-#   the switch, in    dropping a Library removes its overrides      they stay, and pass calls on
-#   a copy with one   the words of one error and of one warning     they reach the caller
+#   the switch        dropping a Library removes its overrides      they stay, and pass calls on
+#   the switch        the words of one error and of one warning     they reach the caller
 #
 # With a stand-in, calls go to aten or take longer on the host.
 
@@ -465,7 +465,7 @@ def _plan(name: str, tensors: _Tensors, options: _Options) -> _Plan | None:
         for x in tensors:
             parts += (x.shape, x.stride(), x.dtype, x.device)
         key = tuple(parts)
-        plan = _plans.get(key, "new")
+        plan = _plans.get(key, "not yet planned")
     except (RuntimeError, TypeError):  # shapeless or unhashable: the op says what is wrong
         return _make_plan(name, tensors, options)
 
@@ -476,7 +476,7 @@ def _plan(name: str, tensors: _Tensors, options: _Options) -> _Plan | None:
             if x.untyped_storage().nbytes() < (x.storage_offset() + span) * itemsize:
                 return None  # on aten's route, the op's checks then raise
         return plan
-    if plan is None:
+    if plan is None:  # planned, for aten
         return None
 
     plan = _make_plan(name, tensors, options)

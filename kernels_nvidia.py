@@ -85,7 +85,7 @@ class _Tile(NamedTuple):
 class _Layout(NamedTuple):
     """Where a tensor's elements lie. The section on views has an example."""
 
-    strides: tuple[_Ints, ...]  # for each group its dims' (stride, size ... stride), from the last
+    dims: tuple[_Ints, ...]  # for each group (stride, size, stride, ... stride), from its last dim
     to_lanes: _Ints  # a permutation of an array's dims that makes a warp's lanes follow memory,
     from_lanes: _Ints  # and its inverse
 
@@ -133,12 +133,12 @@ def _box(number: tl.tensor, sizes: tl.tuple, SIDES: tl.constexpr):
 def _pointers(ptr, layout: _Layout, at: tl.tuple):
     """To the elements `at` one index for each of a view's first groups."""
     for group in tl.static_range(len(at)):
-        strides = layout.strides[group]
+        dims = layout.dims[group]
         index = at[group]
-        for place in tl.static_range(0, len(strides) - 1, 2):  # a stride, then its size
-            ptr += index % strides[place + 1] * strides[place]
-            index //= strides[place + 1]
-        ptr += index * strides[len(strides) - 1]
+        for place in tl.static_range(0, len(dims) - 1, 2):  # a stride, then its size
+            ptr += index % dims[place + 1] * dims[place]
+            index //= dims[place + 1]
+        ptr += index * dims[len(dims) - 1]  # the outermost dim has only a stride
     return ptr
 
 
@@ -324,7 +324,7 @@ def _merge(
 def _unit(length: int) -> float:
     """The largest that cannot overflow int64, since no total exceeds the length. It is a power of
     two, or a total of 1 could come back as less, and give a probability over 1."""
-    return 2.0**62 / _fit(length)
+    return 2.0**62 / _power_of_2(length)
 
 
 class _Scan(NamedTuple):
@@ -544,11 +544,11 @@ _ODD_LOG_PROB_SCANS = (
 
 def _log_prob_tile(x: _View) -> _Tile:
     length = x.sizes[_AXIS]
-    padded = _fit(length)
+    padded = _power_of_2(length)
     if x.nearest != _AXIS:  # rows lie side by side
         warps = 4 if length <= 256 else 16
         places = 8 * _WARP * warps
-        layers = _fit(length, 8)
+        layers = _power_of_2(length, 8)
         # As few rows as fill the box or a sector, so that there are many programs.
         count = max(places * layers // padded, _SECTOR // x.itemsize)
         outer, _, inner = _grow((1, padded, 1), count * padded, x)
@@ -558,7 +558,7 @@ def _log_prob_tile(x: _View) -> _Tile:
     if length > 1024:
         return _look_up(_LOG_PROB_SCANS, length).tile()
     # Several short rows, each in one tile. A layer has at least a vector of each row.
-    layers = _fit(padded // 8, 8)
+    layers = _power_of_2(padded // 8, 8)
     side = padded // layers
     return _Tile((8 * _WARP * 4 // side, side, 1), layers)
 
@@ -568,7 +568,7 @@ def _log_prob_backward_tile(dx: _View, x: _View, peel: bool) -> _Tile:
         return _copy_tile(dx, x)
     # Every thread loads its rows' numbers, so a program has few threads, with 32 half values each.
     elements = 1024
-    side = _fit(dx.sizes[_AXIS], elements)
+    side = _power_of_2(dx.sizes[_AXIS], elements)
     return _Tile((elements // side, side, 1), warps=1 if x.itemsize == 2 and not peel else 2)
 
 
@@ -830,9 +830,9 @@ def _work_along_memory(call: _RowCall, length: int) -> tuple[int, int]:
     to_stay_in_a_warp = min(length // _WARP, 32)  # which spares the row a barrier
     elements = max(to_hide_latency, to_stay_in_a_warp)
     threads = max(length // elements, _WARP)
-    layers = _cdiv(_VECTOR, call.vector * call.itemsize)  # so that a thread has 16 bytes of a row
+    least_layers = _cdiv(_VECTOR, call.vector * call.itemsize)  # for 16 bytes of a row a thread
     # A layer has at most a vector for each thread, so that a thread's layers lie in one row.
-    side = min(length // layers, threads * call.vector)
+    side = min(length // least_layers, threads * call.vector)
     # A shorter one than this would scatter a warp's loads. A tiny forward gains more than it loses.
     shortest = 2 if length <= 8 and not call.backward else 4
     return elements, max(side, shortest, call.vector)
@@ -845,7 +845,7 @@ def _work_side_by_side(call: _RowCall, length: int) -> tuple[int, int]:
         layers = 1  # more would cut up the result's runs
     else:
         layers = min(elements // call.vector, 16)  # a thread has one element of a row in each
-    shortest = _cdiv(_SHORTEST_RUN, _fit(call.result.sizes[_INNER]))
+    shortest = _cdiv(_SHORTEST_RUN, _power_of_2(call.result.sizes[_INNER]))
     return elements, max(length // layers, shortest)
 
 
@@ -864,7 +864,7 @@ def _resident_tile(call: _RowCall) -> _Tile | None:
     float32 rows of 19, 1,024 of them side by side     (1, 2, 256), 10 layers, 4 warps
     """
     length = call.result.sizes[_AXIS]
-    padded = _fit(length)
+    padded = _power_of_2(length)
     if all(view.nearest == _AXIS for view in call.views):
         per_thread, side = _work_along_memory(call, padded)
     else:
@@ -888,7 +888,7 @@ def _resident_tile(call: _RowCall) -> _Tile | None:
     counts = _FEWER_LAYER_COUNTS if call.backward and inner == 1 else _LAYER_COUNTS
     layers = _round_up(layers, _look_up(counts, layers))
     assert _full_layers.fn(layers) * side <= length
-    warps = _fit(outer * padded * inner // (_WARP * per_thread), 16)
+    warps = _power_of_2(outer * padded * inner // (_WARP * per_thread), 16)
     return _Tile((outer, side, inner), layers, warps)
 
 
@@ -1000,7 +1000,7 @@ _PEEL_FROM = 1025  # elements. In a shorter row the edges cost about what the ve
 def _peeled_tile(length: int) -> _Tile:
     """The fewest warps that hold the body in 8 layers, since every warp also works on the edges."""
     vectors = max(length // 8, 1)
-    warps = _fit(_cdiv(vectors, 8 * _WARP))
+    warps = _power_of_2(_cdiv(vectors, 8 * _WARP))
     layers = _cdiv(vectors, _WARP * warps)
     return _Scan(warps, places=8, layers=layers).tile()
 
@@ -1207,7 +1207,7 @@ def _multiprocessors(device: torch.device) -> int:
 def _bundle_sides(call: _RowCall, run: int) -> _Ints:
     """The sides of the smallest box with runs of `run` elements, in the fewest rows that do."""
     run_bytes = run * call.itemsize
-    whole_row = (1, _fit(call.result.sizes[_AXIS]), 1)
+    whole_row = (1, _power_of_2(call.result.sizes[_AXIS]), 1)
     outer, _, inner = _grow(whole_row, 1, *call.views, run=run_bytes)
     _, side, _ = _grow((outer, 1, inner), 1, *call.views, run=run_bytes)
     return outer, side, inner
@@ -1216,9 +1216,10 @@ def _bundle_sides(call: _RowCall, run: int) -> _Ints:
 # For a bundle of one row: (up to this length, (its scan, the tiles in a part)). The length and the
 # dtype alone choose, which keeps the forward's bits in any batch.
 #
-# A row is _WHOLE, with one program and no board, wherever that is no slower: never past 128 KB. It
-# spares a sampler a launch. Too many long rows in flight push each other out of the cache, so
-# longer ones get more warps. Fewer layers suit lengths that would leave a last tile nearly empty.
+# A row is _WHOLE, with one program, wherever that is as fast. It then needs no board, and no launch
+# to fill one, which matters to a sampler's few rows. Too many long rows in flight push each other
+# out of the cache, so longer ones get more warps, and the longest are split. Fewer layers suit
+# lengths that would leave a last tile nearly empty.
 #
 # The parts of a split row wait for each other. So they are short, and their programs small.
 _WHOLE = None  # the row is not split
@@ -1330,7 +1331,7 @@ def _plan_long(call: _RowCall) -> _Launcher:
 
     slots = tile.sides[_OUTER] * tile.sides[_INNER] * _words(call)  # of one part
     # No two of a program's threads may poll one slot, or they could disagree on who is late.
-    polled = max(_fit(parts), _WARP * tile.warps // slots)
+    polled = max(_power_of_2(parts), _WARP * tile.warps // slots)
     launch = _bind(kernel, programs, tile, **arguments, parts=parts, PARTS=polled)
     word = torch.int64 if call.in_float64 else torch.int32
 
@@ -1370,7 +1371,7 @@ def _gemskit_addmv(
     SUM: tl.constexpr = _sum_type(vec_ptr.dtype)
     block, part = _divmod(tl.program_id(0).to(INDEX), parts)
     rows, cols = sizes
-    stride = mat_layout.strides[0][0]
+    stride = mat_layout.dims[0][0]
     if PEEL:
         row = (block // 8 * SIDES[0] + _range(SIDES[0], 1, 3)) * 8 + block % 8
         # mat itself may begin anywhere, so count from `lead` elements before it, which is aligned.
@@ -1438,15 +1439,16 @@ def _addmv_tile(mat: _View, vectors: bool) -> _Tile:
     elements = 4 * _WARP * (32 if vectors else 16)
     most_layers = 4
     if mat.nearest == _ROWS:  # stored by columns: a cache line of each, or more if `cols` is small
-        height = _fit(rows, max(_CACHE_LINE // mat.itemsize, elements // _fit(cols)))
-        width = _fit(cols, elements // height)
+        height = _power_of_2(rows, max(_CACHE_LINE // mat.itemsize, elements // _power_of_2(cols)))
+        width = _power_of_2(cols, elements // height)
     else:
-        widest = max(1024, elements // _fit(rows))  # so that several rows share each load of vec
-        width = _fit(cols, widest)
+        # Several rows share each load of vec.
+        widest = max(1024, elements // _power_of_2(rows))
+        width = _power_of_2(cols, widest)
         height = elements // width
         if vectors and width < 256:
             most_layers = 2  # more would shorten the runs
-    layers = _fit(width // 2, most_layers)
+    layers = _power_of_2(width // 2, most_layers)
     return _Tile((height, width // layers), layers)
 
 
@@ -1486,7 +1488,7 @@ def addmv(bias: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> 
         return products
 
     # A program takes 1,024 sums, which is the most parts that a row has. Up to 32 share a compile.
-    side = _fit(max(parts, 32))
+    side = _power_of_2(max(parts, 32))
     height = 1024 // side
     total = _bind(
         _gemskit_addmv_total, _cdiv(rows, height), _Tile((height, side)), reach,
@@ -1558,7 +1560,7 @@ def _whole_factor(inputs: int, outputs: int, ratio: float) -> int | None:
         return None
     if outputs > 2**24:  # past which float32 skips integers
         return None
-    if factor != _fit(factor, 256):  # a box must hold several inputs' readers
+    if factor != _power_of_2(factor, 256):  # a box must hold several inputs' readers
         return None
     return factor
 
@@ -1658,19 +1660,20 @@ def _readers_tile(dx: _View, dy: _View) -> _Tile:
     rows, inputs = dx.sizes
     readers = _cdiv(dy.sizes[_COLS], inputs)
     if dy.nearest == _ROWS:  # dy is transposed, so a warp's lanes take neighbouring rows
-        threads = _fit(_cdiv(readers, 16), _WARP)  # each takes about 16 readers, 4 at a time
+        threads = _power_of_2(_cdiv(readers, 16), _WARP)  # each takes about 16 readers, 4 at a time
         groups = 4 * _WARP // threads  # of `threads` threads, in a program of 4 warps
-        height = _fit(rows, groups // dy.alignment)  # vector loads measured faster with fewer rows
+        # Vector loads measured faster with fewer rows.
+        height = _power_of_2(rows, groups // dy.alignment)
         sides = _grow((height, 1), 8 * groups, dx, dy)  # 8 sums a thread, so 32 loads
         return _Tile((*sides, threads), layers=min(readers, 4))
     # A thread for each 12 bytes of readers, or a warp's load would touch too many cache lines.
-    threads = _fit(_cdiv(readers * dy.itemsize, 12), _WARP)
+    threads = _power_of_2(_cdiv(readers * dy.itemsize, 12), _WARP)
     loads = _cdiv(readers, threads)  # that a thread makes for each of its inputs
     # (up to this many loads for each, a thread's inputs), which gives it about 32 loads in all.
     per_thread = _look_up(((2, 16), (4, 8), (math.inf, 4)), loads)
     # Layers save the loop, but measured faster only for up to 3 loads, and with threads > 1.
     layers = loads if loads <= 3 and threads > 1 else 1
-    sides = _grow((_fit(rows, 4), 1), 2 * _WARP * per_thread // threads, dx)
+    sides = _grow((_power_of_2(rows, 4), 1), 2 * _WARP * per_thread // threads, dx)
     return _Tile((*sides, threads), layers, warps=2)
 
 
@@ -1727,7 +1730,7 @@ def _plan_readers(dx: _View, dy: _View, ratio: float) -> _Launcher:
     if not crowded:
         return first
     count = min(int(outputs * ratio) + slack, inputs) - begin
-    warps = _fit(readers // (16 * _WARP), 32)
+    warps = _power_of_2(readers // (16 * _WARP), 32)
     tile = _Tile((1, 1, _WARP * warps), layers=16, warps=warps)
     second = bind(rows * count, tile, sizes=(rows, count), begin=begin, outputs=outputs)
 
@@ -1867,17 +1870,17 @@ def _taps_tile(dx: _View, dy: _View, taps: int) -> _Tile:
     """To hide latency, a thread loads about 64 bytes at once: up to 8 taps, in whole vectors."""
     outer, _, pitch, inner = dx.sizes
     turns = _cdiv(taps, 8)
-    layers = _fit(taps, 8) if dy.small else _cdiv(taps, turns)  # 9 taps are 5 and 4
-    elements = 4 * _WARP * max(64 // dy.itemsize // _fit(layers), dy.alignment)
+    layers = _power_of_2(taps, 8) if dy.small else _cdiv(taps, turns)  # 9 taps are 5 and 4
+    elements = 4 * _WARP * max(64 // dy.itemsize // _power_of_2(layers), dy.alignment)
     if turns > 1 and dx.reach < 2048 * elements:
         # Under 2,048 boxes would not fill the GPU. So the box gets smaller than the program. For
         # once the spare threads spread over the layers, of which there may then be 64.
         elements = 64
-        layers = _fit(taps, 64)
+        layers = _power_of_2(taps, 64)
     hops = 1
     if dy.nearest == _OFFSET and inner > 1 and pitch * dy.itemsize < _SECTOR:
-        hops = _fit(taps, 8)  # they load from the same sectors, so they go in one box
-    start = _fit(outer, 2), hops, 1, 1  # two rows share the work of finding their taps
+        hops = _power_of_2(taps, 8)  # they load from the same sectors, so they go in one box
+    start = _power_of_2(outer, 2), hops, 1, 1  # two rows share the work of finding their taps
     return _Tile(_grow(start, elements, dx, dy, min_side=32), layers)
 
 
@@ -1893,7 +1896,7 @@ def unfold_backward(dy: Tensor, dim: int, length: int, step: int) -> _Launcher:
         dy_view = dy_view._replace(alignment=vector)
         if size >= 32:  # runs of up to 32 elements, for at most a quarter more taps
             leap = max(1, min(size // 4, 32) // step)
-        much_padding = _fit(leap * step) > 1.2 * (leap * step)
+        much_padding = _power_of_2(leap * step) > 1.2 * (leap * step)
         flat = (vector == 1 and inner == 1) or (vector <= 2 and much_padding)
 
     pitch = length if flat else leap * step
@@ -1963,7 +1966,7 @@ class _View(NamedTuple):
 
     @property
     def layout(self) -> _Layout:
-        strides = []
+        dims = []
         for group, walk in enumerate(self.walks):
             numbers: list[int] = []
             for size, stride in walk:
@@ -1977,8 +1980,8 @@ class _View(NamedTuple):
                 numbers.append(_aligned(0, self.alignment))
             else:
                 numbers.append(_ZERO)
-            strides.append(tuple(numbers))
-        return _Layout(tuple(strides), *_lane_order(self.order))
+            dims.append(tuple(numbers))
+        return _Layout(tuple(dims), *_lane_order(self.order))
 
 
 def _view(tensor: Tensor, *cuts: int) -> _View:
@@ -2110,7 +2113,7 @@ def _round_up(size: int, block: int) -> int:
     return _cdiv(size, block) * block
 
 
-def _fit(size: int, limit: int = 2**62) -> int:
+def _power_of_2(size: int, limit: int = 2**62) -> int:
     """The smallest power of two that holds `size`, or `limit` if that is smaller. Never 0."""
     power = 1 << max(size - 1, 0).bit_length()
     return max(min(power, limit), 1)
@@ -2129,7 +2132,7 @@ def _bundle_count(view: _View, sides: _Ints) -> int:
 
 def _side(size: int, min_side: int) -> int:
     """The longest side, down to `min_side`, whose boxes overhang `size` by at most a fifth."""
-    side = _fit(size)
+    side = _power_of_2(size)
     while side > min_side and _round_up(size, side) > 1.2 * size:
         side //= 2
     return side
@@ -2166,7 +2169,7 @@ def _grow(start: _Ints, elements: int, *views: _View, run: int = 0, min_side: in
             walk = view.walks[group]
             size = walk[0][0] if len(walk) > 1 else result.sizes[group]  # a run ends with its dim
             if result.small:
-                longest.append(_fit(size))
+                longest.append(_power_of_2(size))
             else:
                 longest.append(_side(size, min_side if group == view.nearest else 1))
         enough = math.inf if place == 0 else 64

@@ -278,7 +278,7 @@ def served_by(file, *ops, **knobs):
 
 ELEMENTS = 2**15 + 8 if INTERPRETED else 2**18  # in a tensor, at most
 BREADTH = 72 if INTERPRETED else 4096  # and beside its axis
-EDGES = [edge + side for edge in (96, 3072, 6144, 24576) for side in (-1, 0)]
+EDGES = [edge + side for edge in (96, 3072, 6144, 24576, 30720) for side in (-1, 0)]
 EDGES += [2**power + side for power in range(1, 17) for side in (-1, 0, 1, 8)]
 FROM_LOGITS = (
     "log_prob",
@@ -901,7 +901,7 @@ def test_a_row_has_the_same_bits_wherever_it_stands(op, dtype):
     if op != "log_prob":  # the batch is peeled, and the row alone is not
         batch = Case(op, [[3, 1030]], {}, dtype, spread=4.0, knobs=("_SMALL",))
         check_bits(batch, 2, padding=37, widened=True)
-    for length in 25000, 25001, 70001:  # two odd rows are peeled differently
+    for length in 31000, 31001, 70001:  # two odd rows are peeled differently
         check_bits(Case(op, [[2, length]], {}, dtype), 1)
     check_bits(Case(op, [[2, 70000]], {}, dtype), 1, knobs=["_multiprocessors"])
 
@@ -1039,7 +1039,7 @@ PATHS = [
     *softmaxes(*ODD, [9, 1025], 1, bfloat16),
     *softmaxes(*ODD, [3, 5001], 1, float16),
     *softmaxes(LONG[0], SPLIT[1], [2, 16392], 1, float16),
-    *softmaxes(LONG[0], SPLIT[1], [2, 25000], 1),
+    *softmaxes(LONG[0], SPLIT[1], [2, 31000], 1),
     *softmaxes(*LONG_PEELED, [8, 301], 1, bfloat16, knobs=("_RESIDENT",)),
     *softmaxes(LONG_PEELED[0], SPLIT_PEELED[1], [2, 16387], 1, float16),
     *softmaxes(*SPLIT, [2, 16392], 1),

@@ -31,7 +31,7 @@ FAULTS: dict[str, list[Fault]] = {
     "kernels_nvidia.py": [
         ("dims merge across a gap", "softmax", "offsets nvidia", "stride == last_size * last_stride", "stride >= last_size * last_stride"),
         ("32-bit offsets past 2^31", "slice_backward", "offsets nvidia", "last_offset += (size - 1) * stride", "last_offset += 0"),
-        ("wrong stride in a walk", "softmax", "rank_64", "strides[place + 1] * strides[place]", "strides[place + 1]"),
+        ("wrong stride in a walk", "softmax", "rank_64", "dims[place + 1] * dims[place]", "dims[place + 1]"),
         ("a box overhangs by one", "slice_backward", "path slice", "mask & (index < sizes[group])", "mask & (index <= sizes[group])"),
         ("lanes are not permuted back", "slice_backward", "path slice", "values.permute(layout.from_lanes)", "values.permute(layout.to_lanes)"),
         ("float64 sums in float32", "addmv", "path addmv", "return tl.float64 if any", "return tl.float32 if any"),
@@ -49,7 +49,7 @@ FAULTS: dict[str, list[Fault]] = {
         ("parts are not rescaled", "softmax", "path softmax_long split", "totals *= _exp_below(tops, top, scale)", "pass"),
         ("a long row's NaN is lost", "softmax", "known softmax", "_nan_unless_finite(totals, tops)", "tops"),
         ("a NaN on an edge is lost", "softmax", "one_nan 1029", "tl.max(_top(x_edges))", "tl.max(x_edges)"),
-        ("a row's cuts depend on the batch", "softmax", "sparse_long softmax", "scan.tile(registers=None", "scan._replace(layers=scan.layers // _fit(call.result.sizes[0], 2)).tile(registers=None"),
+        ("a row's cuts depend on the batch", "softmax", "sparse_long softmax", "scan.tile(registers=None", "scan._replace(layers=scan.layers // _power_of_2(call.result.sizes[0], 2)).tile(registers=None"),
         ("a part's tiles overlap", "softmax", "path softmax_long split", "(part * tiles + tiles - 1 - turn) * SPAN", "(part * tiles + tiles - 1 - turn) * SIDES[1]"),
         ("missing parts have a top of 0", "softmax", "path softmax_long split", "is_top & posted", "is_top"),
         ("the last part is never waited for", "softmax", "path softmax_long split", "bits = tl.load(slots, each < parts,", "bits = tl.load(slots, each < parts - 1,"),

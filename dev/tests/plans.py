@@ -52,7 +52,7 @@ def tiles_of(workload: Workload) -> list[tuple[str, int]]:
     found: list[tuple[str, int]] = []
 
     def bind(kernel: Any, programs: int, tile: Any, reach: float, **named: Any) -> Any:
-        layers = kernels._fit(tile.layers) * named.get("FACTOR", 1)
+        layers = kernels._power_of_2(tile.layers) * named.get("FACTOR", 1)
         found.append((kernel.fn.__name__, math.prod(tile.sides) * layers))
         return lambda *tensors: None
 

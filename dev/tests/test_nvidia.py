@@ -95,7 +95,7 @@ def test_real_sizes_get_tiles_that_a_gpu_can_hold():
 
     def bind(kernel, programs, tile, reach, **named):
         seen.add(kernel.fn.__name__)
-        elements = math.prod(tile.sides) * kernels._fit(tile.layers) * named.get("FACTOR", 1)
+        elements = math.prod(tile.sides) * kernels._power_of_2(tile.layers) * named.get("FACTOR", 1)
         assert all(n >= 1 and n & (n - 1) == 0 for n in (*tile.sides, tile.warps)), tile
         assert tile.layers >= 1 and tile.warps <= 16 and 0 < programs < 2**31, tile
         assert elements <= min(16384, 128 * 32 * tile.warps), tile
