@@ -811,8 +811,11 @@ def _empty_log_prob(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> tupl
 
 
 def _rows_of(x: Tensor, index: Tensor, axis: int, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """For aten: the logits, wide and with their rows last, and a mask of the ignored rows. Such a
-    row becomes 0, and one with a stray index NaN, in ways that give their gradients the same."""
+    """For aten: the logits, wide and with their rows last, and a mask of the ignored rows.
+
+    An ignored row is filled with 0, so its gradient is 0. A row with a stray index is multiplied by
+    NaN, so its gradient is NaN.
+    """
     rows = _widen(x).movedim(axis, -1) if x.dim() else _widen(x)[None]
     index = index.long()
     ignored = index == ignore_index

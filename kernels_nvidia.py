@@ -454,8 +454,8 @@ def _gemskit_log_prob(
     wanted = mask & ~ignored & (index >= 0) & (index < length)
     chosen = _convert(tl.load(_pointers(x_ptr, x_layout, (o, index, i)), wanted, 0), SUM)
 
-    if tiles > 1:
-        tiles = tl.where(tl.max(wanted.to(tl.int32)) == 1, tiles, 1)  # the fewest, if none is
+    if tiles > 1:  # if no row of the bundle is wanted, one tile will do
+        tiles = tl.where(tl.max(wanted.to(tl.int32)) == 1, tiles, 1)
     rows = (o, i, _skipping(mask, wanted, SIDES))
     tops, totals = _scan(
         x_ptr, x_layout, rows, length, 0, tiles, scale, SUM, _DROP, SHARE, SIDES, LAYERS
@@ -530,7 +530,7 @@ _LOG_PROB_SCANS = (
     (8192, _Scan(warps=1, places=8, layers=8)),  # more warps would spend their time merging
     (16384, _Scan(warps=2, places=8, layers=4)),
     (98304, _Scan(warps=4, places=8, layers=4)),
-    (196608, _Scan(warps=8, places=8, layers=4)),  # few such rows fit in memory, and must fill it
+    (196608, _Scan(warps=8, places=8, layers=4)),  # long rows are few, and must fill the GPU
     (math.inf, _Scan(warps=16, places=8, layers=4)),
 )
 # If 8 does not divide the length, each load takes a register. Two places still make a vector of a
@@ -830,7 +830,8 @@ def _work_along_memory(call: _RowCall, length: int) -> tuple[int, int]:
     to_stay_in_a_warp = min(length // _WARP, 32)  # which spares the row a barrier
     elements = max(to_hide_latency, to_stay_in_a_warp)
     threads = max(length // elements, _WARP)
-    least_layers = _cdiv(_VECTOR, call.vector * call.itemsize)  # for 16 bytes of a row a thread
+    # With a vector from each of these layers, a thread holds 16 bytes of one row.
+    least_layers = _cdiv(_VECTOR, call.vector * call.itemsize)
     # A layer has at most a vector for each thread, so that a thread's layers lie in one row.
     side = min(length // least_layers, threads * call.vector)
     # A shorter one than this would scatter a warp's loads. A tiny forward gains more than it loses.
@@ -1007,8 +1008,9 @@ def _peeled_tile(length: int) -> _Tile:
 
 def _plan_peeled(call: _RowCall) -> _Launcher | None:
     outer, length, _ = call.result.sizes
+    # Only half types gain, since narrow loads of float32 keep up with memory.
     if call.itemsize > 2 or call.result.small or not _PEEL_FROM <= length <= _RESIDENT:
-        return None  # narrow loads of float32 keep up with memory
+        return None
     if not (call.exact and _can_peel(*call.views)):
         return None
     kernel = _gemskit_softmax_backward_peeled if call.backward else _gemskit_softmax_peeled
@@ -1022,10 +1024,10 @@ _ROW_PLANNERS.insert(0, _plan_peeled)
 # This section needs softmax's. Without it aten serves these rows: in the last dim, those of over
 # 16,384 elements, or 8,192 in float64.
 #
-# A program scans its rows, and then reads them again, from the cache, to write them. While a row is
-# short enough for that, that is all. A longer bundle is split along its rows into `parts`, each of
-# `tiles` tiles. A program then scans one part, posts that part's top and total on a board, waits
-# for the other parts', and writes its part.
+# A program scans its rows, and then reads them again, from the cache, to write them. A bundle that
+# is too long to stay in cache is split along its rows into `parts`, each of `tiles` tiles. A
+# program then scans one part, posts that part's top and total on a board, waits for the other
+# parts', and writes its part.
 #
 # The board is scratch memory, (bundle, part, outer, word, inner). Its words are the bits of a
 # part's top and total, or backward of its total alone, and -1 marks an empty slot:

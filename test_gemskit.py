@@ -280,11 +280,7 @@ ELEMENTS = 2**15 + 8 if INTERPRETED else 2**18  # in a tensor, at most
 BREADTH = 72 if INTERPRETED else 4096  # and beside its axis
 EDGES = [edge + side for edge in (96, 3072, 6144, 24576, 30720) for side in (-1, 0)]
 EDGES += [2**power + side for power in range(1, 17) for side in (-1, 0, 1, 8)]
-FROM_LOGITS = (
-    "log_prob",
-    "softmax",
-    "log_softmax",
-)  # the ops whose rows may be masked, or far from 0
+FROM_LOGITS = ("log_prob", "softmax", "log_softmax")  # their rows may be masked, or far from 0
 INDICES = [torch.int64, torch.int32]
 SPECIALS = [(), (), (-0.0,), (-inf,), (inf, nan), (inf, -inf)]
 
@@ -878,7 +874,7 @@ def check_bits(case, place, padding=0, widened=False, knobs=()):
     x = replace(case, op="softmax").inputs()[0]
 
     def op(logits):
-        if case.op == "log_prob":  # of the top, whose every bit comes from the total
+        if case.op == "log_prob":  # at the top it is -log(total), so any change in that shows
             return gemskit.log_prob(logits, logits.argmax(-1), **case.options)[..., None]
         dtype = float32 if widened else None
         return getattr(gemskit, case.op)(logits, dtype=dtype, **case.options)
@@ -1142,7 +1138,8 @@ def test_gradients_of_every_order(row):
 def test_log_prob_has_gradients_of_every_order_whoever_serves_it(file):
     x = torch.randn(3, 4, 2, dtype=float64, device=DEVICE, requires_grad=True)
     index = tensor([[0, 3], [2, 1], [1, 1]], device=DEVICE)
-    with served_by(file, *["log_prob"] if file in ("nvidia", "aten") else []):
+    ops = ["log_prob"] if file in ("nvidia", "aten") else []  # the vendors' files lack it
+    with served_by(file, *ops):
         op = functools.partial(gemskit.log_prob, index=index, dim=1, scale=0.7, ignore_index=2)
         assert torch.autograd.gradcheck(op, x, fast_mode=True, check_batched_grad=True)
         assert torch.autograd.gradgradcheck(op, x, fast_mode=True)
@@ -1357,9 +1354,8 @@ def test_either_side_of_2_to_the_31_elements(file, rows):
             y = gemskit.log_prob(logits, zeros(rows, dtype=torch.int32, device=DEVICE))
             [dx] = torch.autograd.grad(y.sum(), logits)
             log_p = ramp.float().log_softmax(0)
-            torch.testing.assert_close(
-                y[-2:], torch.stack([log_p[0] * 0 - math.log(1024), log_p[0]])
-            )
+            of_zeros, of_ramp = -math.log(1024), log_p[0].item()
+            torch.testing.assert_close(y[-2:], tensor([of_zeros, of_ramp], device=DEVICE))
             torch.testing.assert_close(dx[-1, 1:], -log_p.exp().half()[1:])
             del dx
         if "addmv" in ops:

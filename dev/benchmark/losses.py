@@ -116,7 +116,8 @@ def _step(loss: Loss, x: Tensor, labels: Tensor, grad: Tensor) -> Tensor:
 
 def _peers(logits: Logits, names: Sequence[str]) -> list[str]:
     """QuACK takes only rows that are whole vectors, and a failure would spoil the CUDA context."""
-    odd = logits.shape[-1] % 8 > 0 or (logits.cut and len(logits.shape) == 2)
+    classes = torch.empty(logits.shape, device="meta")[logits.cut].size(-1)
+    odd = classes % 8 > 0
     return [
         name
         for name in PEERS

@@ -113,9 +113,8 @@ def test_a_trimmed_gemskit(tmp_path, monkeypatch, capsys, paths, trimming):
                 theirs(x)
         assert set(served) == set(ops) - {"log_prob"}
     if SELF_CHECK not in deleted:
-        monkeypatch.setattr(
-            trimmed, "_check_op", lambda op, x: (True, "ok")
-        )  # as other tests show it is
+        # Other tests run the checks themselves. This one is about which ops get a line.
+        monkeypatch.setattr(trimmed, "_check_op", lambda op, x: (True, "ok"))
         assert trimmed._self_check()
         assert set(re.findall(r"(?m)^(\w+) .* ok$", capsys.readouterr().out)) == set(trimmed._OPS)
 
