@@ -89,7 +89,7 @@ def losses(rows: list[Row]) -> None:
 
 def lengths(rows: list[Row]) -> None:
     kinds = _split(rows, lambda row: f"{row['op']} {row['group']}")
-    table([{"geometric mean": kind} | _spread(members) for kind, members in kinds.items()])
+    table([{"calls": kind} | _spread(members) for kind, members in kinds.items()])
 
 
 def compiles(rows: list[Row]) -> None:
