@@ -11,7 +11,6 @@ log_prob   its forward and backward, beside other losses, and in whole training 
 compiled   GPU time of steps under torch.compile, with aten's op, gemskit's and its kernel
 programs   whole steps with the switch off and on
 
-The last three run last, as their profiler slows later launches.
 A wrong result or an error costs only its own row, and makes the exit status 1.
 """
 
@@ -50,6 +49,8 @@ from benchmark.prepare import Task
 from benchmark.workloads import Workload
 
 SAVE_SECONDS = 2  # a run that is cut short loses no more than this
+# A profiler slows all later launches. So these modes run last, the most bound by the host first.
+PROFILED = ["programs", "log_prob", "compiled"]
 
 
 class Mode(NamedTuple):
@@ -235,9 +236,8 @@ def main() -> None:
     print(f"backend {gemskit.backend('cuda')}, prepared in {time.perf_counter() - start:.0f} s")
     results: Row = {"card": card, "torch": torch.__version__, "triton": triton.__version__}
     results["seed"] = args.seed
-    profiled = ("log_prob", "compiled", "programs")
-    order = sorted(dict.fromkeys(args.modes), key=lambda name: name in profiled)
-    passed = [run(name, modes[name], results, args.json) for name in order if name in modes]
+    order = [name for name in args.modes if name not in PROFILED] + PROFILED
+    passed = [run(name, modes.pop(name), results, args.json) for name in order if name in modes]
     sys.exit(not all(passed))
 
 

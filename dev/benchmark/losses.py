@@ -164,6 +164,9 @@ def compare(logits: Logits, names: Sequence[str]) -> Row:
         if not logits.ignored:
             gathered = functools.partial(_step, _gathered(logits))
             row["log_softmax"] = round(measure.graph_us(gathered, sets))
+        if "aten" in _peers(logits, names):
+            aten_peak = _peak_bytes(lambda: _step(PEERS["aten"](), *sets[0]))
+            row["aten's memory over ours"] = aten_peak / (x.nbytes + extra)
     except Exception as cause:
         return row | {"failure": measure.failure(cause)}
     for name in _peers(logits, names):
