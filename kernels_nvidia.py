@@ -520,7 +520,10 @@ def _log_prob_dx(
     x = _convert(_load(x_ptr, x_layout, at, _skipping(mask, wanted, SIDES)), top.dtype)
     if SIDES[2] > 1:  # which skipped no row
         x = tl.where(wanted, x, 0.0)
-    dx = (0.0 - weight / total) * _exp_below(x, top, scale)
+    # exp2 flushes to 0 below 2^-126, where a weight over 1 could still give a normal number. So the
+    # weight meets the exponential's square root first. tl.exp would cost more instructions.
+    root = _exp_below(x, top, scale * 0.5)
+    dx = (0.0 - weight / total) * root * root
     return tl.where(at[1] == target, dx + weight, dx)
 
 

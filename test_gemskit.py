@@ -1155,6 +1155,22 @@ def test_the_gradient_of_a_masked_an_ignored_and_a_stray_index(file):
     assert_same(dx, tensor([[-0.5, 1, -0.5], [0, 0, 0], [nan] * 3, [nan] * 3]))
 
 
+@only_nvidia
+@pytest.mark.parametrize("dtype", [bfloat16, float32], ids=str)
+@pytest.mark.parametrize("length", [3, 1001])
+def test_a_large_weight_lifts_the_gradient_of_a_probability_that_underflows(dtype, length):
+    x = zeros(2, length, dtype=dtype)
+    x[0, 1:] = -88  # a probability that is subnormal in float32
+    x[1, 1:] = -110  # and one that is 0 there
+    index, grad = tensor([0, 0]), tensor([4.0, 2.0**40])
+    expected = log_prob_gradient_reference(grad.double(), x.double(), index)
+    with served_by("nvidia", "log_prob"):
+        logits = x.to(DEVICE).requires_grad_()
+        y = gemskit.log_prob(logits, index.to(DEVICE))
+        [dx] = torch.autograd.grad(y, logits, grad.to(DEVICE))
+    assert_right(dx, *expected)
+
+
 @pytest.mark.parametrize("op", ["softmax", "log_softmax"])
 @each_file
 def test_widening_has_no_cast_pass_forward_or_backward(file, op):

@@ -68,6 +68,7 @@ FAULTS: dict[str, list[Fault]] = {
         ("a stray index wraps to 32 bits", "log_prob", "path log_prob", "(o, 0, i)), mask).to(tl.int64)", "(o, 0, i)), mask).to(tl.int32).to(tl.int64)"),
         ("one ignored row cuts its bundle's scan short", "log_prob", "path log_prob", "tl.max(wanted.to(tl.int32)) == 1", "tl.min(wanted.to(tl.int32)) == 1"),
         ("log_prob's gradient forgets the scale", "log_prob", "path log_prob", "tl.where(wanted, dy * scale, 0.0)", "tl.where(wanted, dy, 0.0)"),
+        ("a tiny probability underflows before its weight", "log_prob", "large_weight", "* root * root", "* (root * root)"),
         ("an ignored row's NaN reaches its gradient", "log_prob", "path log_prob", "x = tl.where(wanted, x, 0.0)", "pass"),
         ("a peeled row's index is not its offset", "log_prob", "path log_prob_backward peel", "target += o * length", "pass"),
         ("log_prob's tile depends on the dtype", "log_prob", "sparse_long log_prob", "_look_up(_LOG_PROB_SCANS, length)", "_look_up(_LOG_PROB_SCANS, length * x.itemsize**2)"),
