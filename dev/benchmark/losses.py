@@ -143,17 +143,25 @@ def _expected(logits: Logits, x: Tensor, labels: Tensor, grad: Tensor) -> Tensor
     return _step(_as_matrix(_aten_loss), rows, labels, -grad).movedim(-1, logits.dim)
 
 
+def gradient_error(result: Tensor, expected: Tensor, labels: Tensor, dim: int) -> float:
+    """The labels' own entries dwarf the others, so those are also compared without them."""
+    index = labels.clamp(min=0).unsqueeze(dim)
+    others = measure.error(result.scatter(dim, index, 0), expected.scatter(dim, index, 0))
+    return max(measure.error(result, expected), others)
+
+
 def compare(logits: Logits, names: Sequence[str]) -> Row:
     """Microseconds for each, and the roof: three passes over the logits at a copy's speed."""
     row: Row = {"logits": logits.name, "dtype": logits.dtype}
     try:
         measure.free_cache(torch.cuda.get_device_properties().total_memory // 4)
         sets = [logits.inputs()]
-        x = sets[0][0]
+        x, labels, _ = sets[0]
         sets += [logits.inputs() for _ in range(math.ceil(measure.ROTATION_BYTES / 3 / x.nbytes))]
         expected = _expected(logits, *sets[0])
         ours = functools.partial(_step, _ours(logits))
-        if not measure.error(ours(*sets[0]), expected) <= measure.BOUNDS[x.dtype]:
+        error = gradient_error(ours(*sets[0]), expected, labels, logits.dim)
+        if not error <= measure.BOUNDS[x.dtype]:
             return row | {"failure": "the gradient differs from aten's"}
         extra = _peak_bytes(lambda: ours(*sets[0])) - x.nbytes
         buffers = [(torch.randn(3 * x.nbytes // 8, device="cuda"),) for _ in sets]
@@ -179,7 +187,8 @@ def compare(logits: Logits, names: Sequence[str]) -> Row:
 
 def _peer_us(name: str, sets: Sequence[Sequence[Tensor]], expected: Tensor) -> int | str:
     step = functools.partial(_step, PEERS[name]())
-    if not measure.error(-step(*sets[0]), expected) <= measure.PEER_BOUND:
+    _, labels, _ = sets[0]
+    if not gradient_error(-step(*sets[0]), expected, labels, dim=-1) <= measure.PEER_BOUND:
         return "wrong"
     if name == "Liger":  # it waits for the GPU, so no graph can hold it
         return round(measure.kernel_us(lambda: [step(*inputs) for inputs in sets]) / len(sets))

@@ -1,11 +1,11 @@
-"""The benchmark's random calls are seeded, valid, and spread as draw.py says."""
+"""The benchmark's calls are seeded, valid, and spread as draw.py says, and its check is strict."""
 
 import collections
 
 import pytest
 import torch
 
-from benchmark import draw, report, workloads
+from benchmark import draw, losses, measure, report, workloads
 
 
 def test_a_seed_fixes_the_calls_whatever_else_is_drawn():
@@ -66,3 +66,15 @@ def test_a_layout_is_the_gradients_alone(layout, strides, offset, device):
     dy, y = call.inputs(device)
     assert (dy.shape, dy.stride(), dy.storage_offset()) == (y.shape, strides, offset)
     assert y.is_contiguous() and y.dtype == torch.float16
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_gradient_of_a_loss_passes_if_rounded_and_fails_without_its_softmax(dtype):
+    torch.manual_seed(0)
+    x = torch.randn(8, 262144, requires_grad=True)
+    labels = torch.randint(262144, (8,))
+    labels[0] = -100
+    [expected] = torch.autograd.grad(torch.nn.functional.cross_entropy(x, labels) * 7, x)
+    assert losses.gradient_error(expected.to(dtype), expected, labels, -1) <= measure.BOUNDS[dtype]
+    only_labels = expected.clamp(max=0).to(dtype)
+    assert losses.gradient_error(only_labels, expected, labels, -1) > measure.PEER_BOUND
