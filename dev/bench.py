@@ -236,8 +236,9 @@ def main() -> None:
     print(f"backend {gemskit.backend('cuda')}, prepared in {time.perf_counter() - start:.0f} s")
     results: Row = {"card": card, "torch": torch.__version__, "triton": triton.__version__}
     results["seed"] = args.seed
-    order = [name for name in args.modes if name not in PROFILED] + PROFILED
-    passed = [run(name, modes.pop(name), results, args.json) for name in order if name in modes]
+    asked = dict.fromkeys(args.modes)  # each once, in the order given
+    order = [name for name in asked if name not in PROFILED] + PROFILED
+    passed = [run(name, modes[name], results, args.json) for name in order if name in modes]
     sys.exit(not all(passed))
 
 

@@ -57,7 +57,7 @@ FAULTS: dict[str, list[Fault]] = {
         ("the last tile of a part is not written", "softmax", "path softmax_long split", "for turn in range(tiles):\n        at, mask = _tile_to_write", "for turn in range(1, tiles):\n        at, mask = _tile_to_write"),
         ("peeled edges are not written", "softmax", "path peel", "edges, on_edge, y_edges)", "edges, on_edge & False, y_edges)"),
         ("peeled edges are not summed", "softmax", "path peel", "steps += tl.sum(_steps(_terms(x_edges, top, scale, y_ptr)))", "pass"),
-        ("the backward's edges count for every part", "softmax_backward", "path log_softmax_backward peel split", "dy_layout, edges, on_edge & (part == 0))", "dy_layout, edges, on_edge)\n        edge_terms = edge_terms"),
+        ("the backward's edges count for every part", "softmax_backward", "path log_softmax_backward peel split", "dy_layout, edges, on_edge & (part == 0))", "dy_layout, edges, on_edge)"),
         ("a peeled resident backward forgets its edges", "softmax_backward", "path backward_peeled", "total += tl.sum(dy_edges if LOG else dy_edges * y_edges)", "pass"),
         ("a peeled view takes its rows to be dense", "softmax", "path peel", "stride - dense_stride if size > 1 else 0", "0"),
         ("a scan drops the tile before its last", "softmax", "path softmax_long", "for tile in range(first, last):", "for tile in range(first, last - 1):"),

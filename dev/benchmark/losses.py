@@ -138,7 +138,7 @@ def warm_up(logits: Logits, names: Sequence[str]) -> None:
 
 
 def _expected(logits: Logits, x: Tensor, labels: Tensor, grad: Tensor) -> Tensor:
-    """The gradient, by aten in float32, with the classes last."""
+    """The gradient, by aten in float32."""
     rows = x.movedim(logits.dim, -1).float()
     return _step(_as_matrix(_aten_loss), rows, labels, -grad).movedim(-1, logits.dim)
 
@@ -153,6 +153,7 @@ def gradient_error(result: Tensor, expected: Tensor, labels: Tensor, dim: int) -
 def compare(logits: Logits, names: Sequence[str]) -> Row:
     """Microseconds for each, and the roof: three passes over the logits at a copy's speed."""
     row: Row = {"logits": logits.name, "dtype": logits.dtype}
+    peers = _peers(logits, names)
     try:
         measure.free_cache(torch.cuda.get_device_properties().total_memory // 4)
         sets = [logits.inputs()]
@@ -172,12 +173,12 @@ def compare(logits: Logits, names: Sequence[str]) -> Row:
         if not logits.ignored:
             gathered = functools.partial(_step, _gathered(logits))
             row["log_softmax"] = round(measure.graph_us(gathered, sets))
-        if "aten" in _peers(logits, names):
+        if "aten" in peers:
             aten_peak = _peak_bytes(lambda: _step(PEERS["aten"](), *sets[0]))
             row["aten's memory over ours"] = aten_peak / (x.nbytes + extra)
     except Exception as cause:
         return row | {"failure": measure.failure(cause)}
-    for name in _peers(logits, names):
+    for name in peers:
         try:
             row[name] = _peer_us(name, sets, expected)
         except Exception as cause:  # the peer's failure is a result

@@ -95,11 +95,8 @@ def test_a_trimmed_gemskit(tmp_path, monkeypatch, capsys, paths, trimming):
     trimmed, ops = load(trim("gemskit.py", deleted, tmp_path)), ops_without(deleted)
     trimmed._choose = gemskit._choose
     monkeypatch.setattr(examples, "gemskit", trimmed)
-    assert (
-        [op for op in OPS if hasattr(trimmed, op)]
-        == ops
-        == [op for op in trimmed._OPS if op in OPS]
-    )
+    assert [op for op in OPS if hasattr(trimmed, op)] == ops
+    assert [op for op in trimmed._OPS if op in OPS] == ops
     assert all(hasattr(trimmed, name) for name in trimmed.__all__)
     x = matrix(requires_grad=True)
     for ours, theirs in map(CALLS.get, ops):
